@@ -1,0 +1,235 @@
+"""What a back end supplies: machine instructions on short vectors, and nothing about tiles."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from ..ir import dtypes
+from ..ir.dtypes import DType
+from ..ir.integers import round_up
+from ..ir.scalar import COMPARISONS, Math, Operators
+
+
+def machine_type(dtype: DType) -> DType:
+    """Half floats travel as their bits; arithmetic on them is done in float32."""
+    return dtypes.uint16 if dtype in dtypes.HALVES else dtype
+
+
+class Register(Operators):
+    """`width` lanes of a machine type. Its operators are the machine's, not NumPy's: integer `/`
+    and `%` truncate, and dividing by zero or shifting too far is undefined."""
+
+    __slots__ = ("code", "dtype", "emitter", "width")
+
+    def __init__(self, emitter: Emitter, code: Any, dtype: DType, width: int) -> None:
+        self.emitter, self.code, self.dtype, self.width = emitter, code, dtype, width
+
+    def _apply(self, op: Math, *operands: Any) -> Register:
+        return self.emitter.apply(op, *operands)
+
+    def to(self, dtype: DType) -> Register:
+        return self if dtype == self.dtype else self.emitter.convert(self, dtype)
+
+    def view(self, dtype: DType) -> Register:
+        return self if dtype == self.dtype else self.emitter.bitcast(self, dtype)
+
+    def select(self, yes: Any, no: Any) -> Register:
+        return self.emitter.apply(Math.WHERE, self, yes, no)
+
+    def fma(self, factor: Any, addend: Any) -> Register:
+        return self.emitter.apply(Math.FMA, self, factor, addend)
+
+    def call(self, op: Math) -> Register:
+        return self.emitter.apply(op, self)
+
+
+class Space(Enum):
+    GLOBAL = auto()
+    LOCAL = auto()  # shared by the threads of a task
+    PRIVATE = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Array:
+    name: str
+    space: Space
+
+
+@dataclass(frozen=True)
+class Access:
+    """Lane `i` is element `base + step * i` of an array, or `base + step[i]`."""
+
+    array: Array
+    dtype: DType
+    width: int
+    base: Register
+    step: int | Register = 1
+    alignment: int = 1  # of lane 0, in bytes
+    mask: Register | None = None
+
+
+@dataclass(frozen=True)
+class Code:
+    """A lowered kernel."""
+
+    source: str
+    threads: int
+    scratch: int  # bytes
+
+
+class Emitter(ABC):
+    index_type: DType  # of indices small enough for any type
+
+    def __init__(self) -> None:
+        self.scratch = 0
+
+    def reserve(self, nbytes: int) -> int:
+        """The offset of a fresh part of the kernel's scratch memory."""
+        offset, self.scratch = self.scratch, self.scratch + round_up(nbytes, 128)
+        return offset
+
+    def constant(self, value: dtypes.Number, dtype: DType) -> Register:
+        if dtype in dtypes.INTEGERS:
+            return self.literal(int(value) % (1 << 8 * dtype.itemsize), dtype)
+        return self.literal(dtypes.to_bits(value, dtype), dtype)
+
+    def apply(self, op: Math, *operands: Any, exact: bool = False) -> Register:
+        """Scalars broadcast, and Python numbers adapt. `exact` promises no integer overflow."""
+        typed = operands[1:] if op is Math.WHERE else operands
+        dtype = next(operand.dtype for operand in typed if isinstance(operand, Register))
+        registers = [x if isinstance(x, Register) else self.constant(x, dtype) for x in operands]
+        width = max(register.width for register in registers)
+        result = dtypes.bool_ if op in COMPARISONS else dtype
+        code = self.primitive(op, [self.splat(x, width) for x in registers], result, exact)
+        return Register(self, code, result, width)
+
+    # Values
+
+    @abstractmethod
+    def literal(self, bits: int, dtype: DType) -> Register: ...
+
+    @abstractmethod
+    def lanes(self, width: int, dtype: DType) -> Register:
+        """0, 1, 2, ..."""
+
+    @abstractmethod
+    def splat(self, value: Register, width: int) -> Register:
+        """A scalar in every lane. A vector of this width comes back as it is."""
+
+    @abstractmethod
+    def part(self, value: Register, first: int, width: int) -> Register: ...
+
+    @abstractmethod
+    def primitive(self, op: Math, operands: list[Register], result: DType, exact: bool) -> Any: ...
+
+    @abstractmethod
+    def has(self, op: Math, dtype: DType) -> bool:
+        """Whether to use the back end's own transcendental function, or its CAST for a half type."""
+
+    @abstractmethod
+    def convert(self, value: Register, dtype: DType) -> Register: ...
+
+    @abstractmethod
+    def bitcast(self, value: Register, dtype: DType) -> Register: ...
+
+    @abstractmethod
+    def widen_half(self, bits: Register, dtype: DType) -> Register: ...
+
+    @abstractmethod
+    def narrow_half(self, value: Register, dtype: DType) -> Register: ...
+
+    def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
+        """Add the products of both bfloat16 halves of each word."""
+        high = [(word & 0xFFFF0000).view(dtypes.float32) for word in (left, right)]
+        low = [(word << 16).view(dtypes.float32) for word in (left, right)]
+        return low[0].fma(low[1], high[0].fma(high[1], total))
+
+    # Memory
+
+    @abstractmethod
+    def pointer(self, word: int) -> Array:
+        """The array whose address is this word of the argument record."""
+
+    @abstractmethod
+    def argument(self, word: int) -> Register: ...
+
+    @abstractmethod
+    def allocate(self, space: Space, dtype: DType, count: int) -> Array: ...
+
+    @abstractmethod
+    def load(self, access: Access) -> Register: ...
+
+    @abstractmethod
+    def store(self, access: Access, value: Register) -> None: ...
+
+    @abstractmethod
+    def prefetch(self, access: Access, ahead: int) -> None:
+        """Start to fetch what lies this many bytes after the access."""
+
+    @abstractmethod
+    def variable(self, initial: Register) -> Any:
+        """A mutable register, for `get` and `set`."""
+
+    @abstractmethod
+    def get(self, variable: Any) -> Register: ...
+
+    @abstractmethod
+    def set(self, variable: Any, value: Register) -> None: ...
+
+    # Control
+
+    @abstractmethod
+    def tasks(self, count: Register) -> AbstractContextManager[Register]:
+        """The loop over the tasks that fall to this worker."""
+
+    @abstractmethod
+    def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]: ...
+
+    @abstractmethod
+    def when(self, condition: Register) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def fail(self) -> None:
+        """Set the error word."""
+
+    @abstractmethod
+    def finish(self, name: str, threads: int) -> Code: ...
+
+
+class GroupEmitter(Emitter):
+    """A back end on which several threads share a task."""
+
+    @abstractmethod
+    def thread(self) -> Register: ...
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def shuffle(self, value: Register, partner: int) -> Register:
+        """The value that the thread whose number differs in these bits has."""
+
+    @abstractmethod
+    def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
+        """Four 8 by 8 matrices of halves, of which each thread of the warp names one row."""
+
+    @abstractmethod
+    def mma(
+        self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
+    ) -> list[Register]:
+        """`c + a @ b` on fragments of 16 by 16, 16 by 8 and 16 by 8."""
+
+    @abstractmethod
+    def copy_async(self, target: Access, source: Access) -> None:
+        """Start to copy 16 bytes to local memory. A false mask gives zeros."""
+
+    @abstractmethod
+    def commit_copies(self) -> None: ...
+
+    @abstractmethod
+    def await_copies(self, pending: int) -> None:
+        """Wait until at most this many committed groups of this thread's copies are in flight."""

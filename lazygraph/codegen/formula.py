@@ -1,0 +1,82 @@
+"""A fused graph kernel, as the scalar formula for one element of its result.
+
+Terms refer to earlier terms by number. Formulas name no buffer, so equal ones share their code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from ..ir.dtypes import DType
+from ..ir.integers import Int, Variable
+from ..ir.scalar import Math
+
+
+@dataclass(frozen=True)
+class Term:
+    dtype: DType
+    operands: tuple[int, ...] = ()
+    index: Int = 0
+    guards: tuple[Int, ...] = ()  # the term matters only where all of these are >= 0
+
+    def indices(self) -> Iterator[Int]:
+        yield from (self.index, *self.guards)
+
+    def map(self, function: Callable[[Int], Int]) -> Self:
+        return replace(self, index=function(self.index), guards=tuple(map(function, self.guards)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Read(Term):
+    """The element at `index` from a pointer."""
+
+    parameter: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Literal(Term):
+    bits: int | Variable  # a variable, so that kernels which differ only in constants are one
+
+
+@dataclass(frozen=True)
+class Count(Term):
+    """The value of `index`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compute(Term):
+    op: Math
+
+
+@dataclass(frozen=True)
+class Choose(Term):
+    """The first operand where `index >= 0`, else the second."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookup(Term):
+    """Gives `variable` the operand's value, as an index into a dimension of size `index`."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fold(Term):
+    """The operand, or the product of two, combined over `variable` in `range(index)`."""
+
+    op: Math
+    variable: Variable
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`parameter 0 [address] = terms[result]`, for every point of the domain."""
+
+    name: str
+    domain: tuple[tuple[Variable, Int], ...]
+    terms: tuple[Term, ...]
+    result: int
+    address: Int
+    alignments: tuple[int, ...]  # of each parameter

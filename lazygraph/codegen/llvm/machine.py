@@ -1,0 +1,80 @@
+"""A processor's features, the target that they make, and compiling for it."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ...lang.target import CPU_TILES, Target
+
+_libraries = itertools.count()
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+@cache
+def _linker() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler()
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+
+    @staticmethod
+    def host() -> Machine:
+        features = tuple(sorted(name for name, on in llvm.get_host_cpu_features().items() if on))
+        return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @cached_property
+    def target(self) -> Target:
+        if "avx512f" in self.features:
+            vector, vectors = 16, 4
+        elif self.is_x86:
+            vector, vectors = 8 if "avx2" in self.features else 4, 2
+        else:
+            vector, vectors = 4, 4
+        return Target(CPU_TILES, threads=1, vector=vector, block=(6, vectors), alignment=4)
+
+    def compile(self, source: str) -> bytes:
+        """An object file."""
+        _initialize()
+        # The named processor only tunes: a virtual machine may hide features that it has.
+        known = llvm.get_host_cpu_features() if self.triple == llvm.get_process_triple() else {}
+        flags = [f"-{name}" for name in known if name not in self.features]
+        flags += [f"+{name}" for name in self.features]
+        machine = llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, ",".join(flags), opt=2, reloc="pic", codemodel="small"
+        )
+        module = llvm.parse_assembly(source, llvm.create_context())
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_new_gvn_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return machine.emit_object(module)
+
+
+def link(image: bytes, *symbols: str) -> Any:
+    """Load an object file. The result maps symbols to addresses, which live as long as it does."""
+    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for symbol in symbols:
+        library.export_symbol(symbol)
+    return library.link(_linker(), f"library{next(_libraries)}")

@@ -1,0 +1,162 @@
+"""The driver: from a tile program to one back end's source."""
+
+from __future__ import annotations
+
+from ..ir import dtypes, integers
+from ..ir.scalar import Math
+from ..lang.program import (
+    Assign,
+    Check,
+    Instruction,
+    Load,
+    Loop,
+    Parameter,
+    Program,
+    Reduce,
+    Store,
+    Value,
+    When,
+    walk,
+)
+from ..lang.target import Target
+from .barriers import Barriers
+from .emitter import Code, Emitter, GroupEmitter, Register, Space
+from .layout import Layout, Layouts
+from .multiply import lower_product
+from .pipeline import Pipeline
+from .placement import is_injective, place
+from .products import Product, Stage, choose_products
+from .reduce import across_lanes, lower_reduce
+from .sweeps import Home, Point, Sweeper
+
+
+def lower(program: Program, target: Target, emitter: Emitter) -> Code:
+    program = choose_products(program, target)
+    layouts = Layouts(place(program), target)
+    _Lowering(program, Sweeper(program, layouts, emitter)).run()
+    return emitter.finish(program.name, layouts.threads)
+
+
+class _Lowering:
+    def __init__(self, program: Program, sweeper: Sweeper) -> None:
+        self.program, self.sweeper, self.emitter = program, sweeper, sweeper.emitter
+        self.sweeps = sweeper.layouts.sweeps
+        self.barriers = Barriers(
+            sweeper.group.barrier if isinstance(self.emitter, GroupEmitter) else lambda: None
+        )
+        self.contested = self._contested_parameters()
+
+    def _contested_parameters(self) -> set[Parameter]:
+        """Those where one thread of a task may touch what another has touched, one of them writing."""
+        accesses = [i for i, _ in walk(self.program.body) if isinstance(i, Load | Store)]
+        return {
+            store.parameter
+            for store in accesses
+            if isinstance(store, Store)
+            and (
+                any(other.parameter is store.parameter and other is not store for other in accesses)
+                or not is_injective(store, self.sweeps[store].loops)
+            )
+        }
+
+    def run(self) -> None:
+        sweeper, count = self.sweeper, self.program.tasks
+        with self.emitter.tasks(sweeper.index(count)) as register:
+            with self.barriers.block(repeats=True):
+                task = sweeper.name(register, integers.greatest(count))
+                for counter in reversed(self.program.grid):
+                    size = integers.maximum(counter.stop, 1)
+                    sweeper.registers[counter] = sweeper.index(task % size)
+                    task = task // size
+                self.block(self.program.body)
+
+    def block(self, body: list[Instruction]) -> None:
+        for root in body:
+            if root not in self.sweeps or root in self.sweeper.homes:
+                continue
+            if isinstance(root, Loop):
+                self.loop(root)
+            elif isinstance(root, When):
+                self.synchronise(root)
+                condition = self.sweeper.value(root.condition, Point())
+                with self.emitter.when(condition), self.barriers.block(repeats=False):
+                    self.block(root.body)
+            else:
+                self.sweep(root)
+
+    def loop(self, loop: Loop) -> None:
+        sweeper = self.sweeper
+        self.synchronise(loop)
+        pipeline = Pipeline(sweeper, self.barriers, self.program, loop)
+        pipeline.fill()
+        with self.emitter.loop(sweeper.index(loop.counter.stop)) as trip:
+            with self.barriers.block(repeats=True):
+                sweeper.registers[loop.counter] = trip
+                pipeline.advance(loop.counter.expr)
+                self.block(loop.body)
+
+    def synchronise(self, root: Instruction, home: Home | None = None) -> None:
+        sweep = self.sweeps[root]
+        reads = [self.sweeper.homes[tile].array for tile in sweep.kept]
+        writes = [home.array] if home else []
+        stores = [root] if isinstance(root, Store) else []
+        self.barriers.before(
+            [a for a in reads if a.space is Space.LOCAL]
+            + [load.parameter for load in sweep.loads if load.parameter in self.contested],
+            [a for a in writes if a.space is Space.LOCAL]
+            + [store.parameter for store in stores if store.parameter in self.contested],
+        )
+
+    def sweep(self, root: Instruction) -> None:
+        sweeper, layout = self.sweeper, self.sweeper.layouts.of_sweep[root]
+        if isinstance(root, Store | Check):
+            self.synchronise(root)
+            with sweeper.sweep(layout) as point:
+                self.effect(root, layout, point)
+            return
+
+        assert isinstance(root, Value | Assign)
+        tile = root.cell if isinstance(root, Assign) else root
+        home = sweeper.homes.get(tile) or sweeper.allocate(tile)
+        self.synchronise(root, home)
+        if isinstance(root, Reduce):
+            lower_reduce(sweeper, self.barriers, root, home)
+        elif isinstance(root, Product):
+            lower_product(sweeper, root, home)
+        else:
+            with sweeper.sweep(layout) as point:
+                access = sweeper.tile_access(tile, point, home)
+                sweeper.store(access, self.element(root, point))
+        sweeper.homes[tile] = home
+
+    def element(self, root: Value | Assign, point: Point) -> Register:
+        if isinstance(root, Assign):
+            return self.sweeper.value(root.value, point)
+        if not isinstance(root, Stage):
+            return self.sweeper.compute(root, point)
+        element = self.sweeper.value(root.operand, point)
+        # Fragments span whole multiples of 16, so what lies past the depth's end must add nothing.
+        valid = self.sweeper.validity((root.depth,), point) if self.sweeper.target.mma else None
+        return (
+            element
+            if valid is None
+            else valid.select(element, self.emitter.constant(0, element.dtype))
+        )
+
+    def effect(self, root: Store | Check, layout: Layout, point: Point) -> None:
+        sweeper = self.sweeper
+        if isinstance(root, Store):
+            value = sweeper.value(root.value, point)
+            sweeper.store(sweeper.global_access(root, point, self.is_owner(layout)), value)
+            return
+        failed = sweeper.validity(root.axes, point, sweeper.value(root.condition, point) ^ True)
+        assert failed is not None
+        with self.emitter.when(across_lanes(Math.OR, failed)):
+            self.emitter.fail()
+
+    def is_owner(self, layout: Layout) -> Register | None:
+        """Of the threads that hold the same elements, the first stores them."""
+        digits = [digit for spread in layout.values() for digit in (spread.near, spread.far)]
+        spare = self.sweeper.layouts.threads - 1 - sum((d.size - 1) * d.stride for d in digits)
+        thread = self.sweeper.index(self.sweeper.thread, dtype=dtypes.int32)
+        return (thread & spare) == 0 if spare else None

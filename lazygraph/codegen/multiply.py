@@ -1,0 +1,136 @@
+"""Lower a product: in blocks of registers, or on matrix fragments."""
+
+from __future__ import annotations
+
+from ..ir import dtypes, integers
+from ..ir.integers import Int, ceil_div
+from ..ir.scalar import Math
+from ..lang.program import Axis, Value
+from . import arithmetic
+from .emitter import Access, Register, Space
+from .layout import FRAGMENT, WARP, Spread
+from .products import Method, Product, plain_load
+from .sweeps import Home, Point, Sweeper
+
+_PREFETCH_BYTES = 4096
+_MAX_ROWS = 12
+
+
+def lower_product(sweeper: Sweeper, product: Product, home: Home) -> None:
+    (_on_fragments if product.method is Method.MMA else _in_blocks)(sweeper, product, home)
+
+
+def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
+    """Each vector of the right operand is loaded once for a block of rows."""
+    emitter, target, (rows, columns) = sweeper.emitter, sweeper.target, product.axes
+    layout = sweeper.layouts.of_sweep[product]
+    down, across = layout[rows], layout[columns]
+    alone = sweeper.layouts.threads == 1
+    vectors = ceil_div(across.run * product.dtype.itemsize, 4 * target.vector)
+    most = max(1, min(target.block[0] * target.block[1] // vectors, _MAX_ROWS))
+    height = ceil_div(down.repeats, ceil_div(down.repeats, most))
+    while not alone and down.repeats % height:
+        height -= 1
+    count = sweeper.valid_count(rows, Point()) if alone else down.repeats
+
+    with (
+        sweeper.sweep({columns: across}) as column,
+        sweeper.loop(ceil_div(count, height), unroll=not alone) as block,
+    ):
+        # A short last block repeats its last row, which costs less than a second loop would.
+        repeats = [block * height + row for row in range(height)]
+        repeats = [integers.minimum(row, count - 1) for row in repeats]
+        corners = [sweeper.step(column, rows, down, row, valid=alone) for row in repeats]
+        starts = [sweeper.value(product.initial, corner) for corner in corners]
+        totals = [emitter.variable(emitter.splat(start, across.run)) for start in starts]
+        with sweeper.loop(sweeper.valid_count(product.depth, Point())) as k:
+            inner = column.moved(product.depth, k, valid=True)
+            right = sweeper.value(product.right, inner)
+            if product.right not in sweeper.homes and (stream := plain_load(product.right)):
+                emitter.prefetch(sweeper.global_access(stream, inner), _PREFETCH_BYTES)
+            for corner, total in zip(corners, totals):
+                left = sweeper.value(product.left, corner.moved(product.depth, k, valid=True))
+                emitter.set(total, _accumulate(product, emitter.get(total), left, right))
+        for corner, total in zip(corners, totals):
+            sweeper.store(sweeper.tile_access(product, corner, home), emitter.get(total))
+
+
+def _accumulate(product: Product, total: Register, left: Register, right: Register) -> Register:
+    if product.method is Method.PAIRED:
+        return total.emitter.dot_pairs(total, left, right)
+    if product.dtype in dtypes.FLOATS:
+        return left.fma(right, total)
+    term = arithmetic.compute(Math.MUL, [left, right], product.dtype, product.dtype)
+    return arithmetic.compute(Math.ADD, [total, term], product.dtype, product.dtype)
+
+
+def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
+    emitter, (rows, columns), depth = sweeper.group, product.axes, product.depth
+    layout = sweeper.layouts.of_sweep[product]
+    down, across = layout[rows], layout[columns]
+    totals = home if home.by_register else sweeper.allocate(product, private=True)
+    with sweeper.sweep(layout) as point:
+        sweeper.store(
+            sweeper.tile_access(product, point, totals), sweeper.value(product.initial, point)
+        )
+
+    lefts = emitter.allocate(Space.PRIVATE, dtypes.uint32, down.repeats * 2)
+
+    def left_word(number: Int) -> Access:
+        return sweeper.access(lefts, dtypes.uint32, number, Point())
+
+    with sweeper.loop(ceil_div(depth.extent, FRAGMENT), unroll=True) as k:
+        with sweeper.loop(down.repeats // 2, unroll=True) as m:
+            for number, word in enumerate(
+                _fragments(sweeper, product.left, rows, down, m, depth, k)
+            ):
+                emitter.store(left_word(m * 4 + number), word)
+        with sweeper.loop(across.repeats // 2, unroll=True) as n:
+            b = _fragments(sweeper, product.right, columns, across, n, depth, k)
+            with sweeper.loop(down.repeats // 2, unroll=True) as m:
+                a = [emitter.load(left_word(m * 4 + number)) for number in range(4)]
+                for half in range(2):
+                    places = [
+                        sweeper.tile_access(
+                            product,
+                            Point()
+                            .moved(rows, 0, m * 2 + i)
+                            .moved(columns, 0, n * 4 + half * 2 + j),
+                            totals,
+                        )
+                        for i in range(2)
+                        for j in range(2)
+                    ]
+                    before = [emitter.load(place) for place in places]
+                    after = emitter.mma(product.left.dtype, a, b[half::2], before)
+                    for place, total in zip(places, after):
+                        emitter.store(place, total)
+
+    if totals is not home:
+        with sweeper.sweep(layout) as point:
+            total = emitter.load(sweeper.tile_access(product, point, totals))
+            sweeper.store(sweeper.tile_access(product, point, home), total)
+
+
+def _fragments(
+    sweeper: Sweeper, operand: Value, free: Axis, spread: Spread, tile: Int, depth: Axis, k: Int
+) -> list[Register]:
+    """A 16 by 16 tile as four words a thread: the free axis's halves, for each half of the depth."""
+    home = sweeper.homes[operand]
+    if home.by_register:
+        words = []
+        for half, row in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            point = Point().moved(free, 0, tile * 2 + row)
+            low, high = (
+                sweeper.read(operand, point.moved(depth, 0, k * 4 + half * 2 + j)).to(dtypes.uint32)
+                for j in range(2)
+            )
+            words.append(low | (high << 16))
+        return words
+    lane = sweeper.thread % WARP
+    first = spread.far.read(sweeper.thread) * (spread.coverage // spread.far.size) + tile * FRAGMENT
+    at = {free: first + lane // 8 % 2 * 8, depth: k * FRAGMENT + lane // 16 * 8}
+    transposed = home.strides[free] == 1
+    at[depth if transposed else free] += lane % 8
+    point = Point().moved(free, at[free]).moved(depth, at[depth])
+    return sweeper.group.load_fragments(sweeper.tile_access(operand, point), transposed)

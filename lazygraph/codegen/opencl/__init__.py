@@ -1,0 +1,1 @@
+"""The GPU back end: OpenCL C, with inline PTX on NVIDIA."""

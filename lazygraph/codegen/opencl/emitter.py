@@ -1,0 +1,357 @@
+"""Machine instructions as portable OpenCL C. A register is a tuple of scalar expressions.
+
+A kernel is a function of its first task, the step to its next, the slabs, the argument record,
+local scratch memory and the error word. The launchable kernel merely wraps that function.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from ...ir import dtypes
+from ...ir.dtypes import DType, bool_, float32, int32, int64, uint16, uint32
+from ...ir.scalar import Math
+from .. import arithmetic
+from ..emitter import Access, Array, Code, GroupEmitter, Register, Space
+from ..layout import WARP
+
+ENTRY = "launch"
+SLABS = 12
+SLAB_SHIFT = 48  # an address is a slab's number above an offset of this many bits
+
+_OPERATORS = {
+    Math.ADD: "+", Math.SUB: "-", Math.MUL: "*", Math.DIV: "/", Math.MOD: "%",
+    Math.AND: "&", Math.OR: "|", Math.XOR: "^", Math.SHL: "<<", Math.SHR: ">>",
+    Math.LT: "<", Math.LE: "<=", Math.EQ: "==", Math.NE: "!=",
+}  # fmt: skip
+_WRAPPING = frozenset({Math.ADD, Math.SUB, Math.MUL, Math.SHL})
+_FUNCTIONS = {Math.ABS: "fabs", Math.ROUND: "rint", Math.MOD: "fmod", Math.NEG: "-"}
+_SLAB_PARAMETERS = ", ".join(f"global uchar *slab{number}" for number in range(SLABS))
+_SLAB_ARGUMENTS = ", ".join(f"slab{number}" for number in range(SLABS))
+_PRELUDE = f"""\
+#pragma OPENCL FP_CONTRACT OFF
+#define SLABS {_SLAB_PARAMETERS}
+#define PASS_SLABS {_SLAB_ARGUMENTS}
+#define INLINE static inline __attribute__((always_inline))
+INLINE global uchar *locate(SLABS, long address) {{
+  int slab = address >> {SLAB_SHIFT};
+  global uchar *base = {"".join(f"slab == {n} ? slab{n} : " for n in range(1, SLABS))}slab0;
+  return base + (address & {(1 << SLAB_SHIFT) - 1}L);
+}}"""
+
+
+def c_type(dtype: DType) -> str:
+    if dtype in dtypes.FLOATS:
+        return "float" if dtype == float32 else "double"
+    name = {1: "char", 2: "short", 4: "int", 8: "long"}[dtype.itemsize]
+    return "int" if dtype == bool_ else name if dtype in dtypes.SIGNED else f"u{name}"
+
+
+class OpenCLEmitter(GroupEmitter):
+    index_type = int32
+
+    def __init__(self, unrolls: bool) -> None:
+        """`unrolls` says whether private arrays can only be fast as registers."""
+        super().__init__()
+        self.unrolls = unrolls
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.depth = 1
+        self.numbers = itertools.count()
+        self._exchange: Array | None = None
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def fresh(self, dtype: DType, expression: str | None = None) -> str:
+        name = f"v{next(self.numbers)}"
+        self.line(f"{c_type(dtype)} {name}{f' = {expression}' if expression else ''};")
+        return name
+
+    def register(self, dtype: DType, expressions: Sequence[str]) -> Register:
+        names = {text: self.fresh(dtype, text) for text in dict.fromkeys(expressions)}
+        return Register(self, tuple(names[text] for text in expressions), dtype, len(expressions))
+
+    # Values
+
+    def literal(self, bits: int, dtype: DType) -> Register:
+        text = f"as_{c_type(dtype)}({bits:#x}{'u' if dtype.itemsize <= 4 else 'ul'})"
+        if dtype not in dtypes.FLOATS:
+            value = int(dtypes.from_bits(bits, dtype))
+            plain = dtype in (int32, bool_) and 0 <= value < 2**31
+            text = str(value) if plain else f"({c_type(dtype)}){value % 2**64}ul"
+        return Register(self, (text,), dtype, 1)
+
+    def lanes(self, width: int, dtype: DType) -> Register:
+        return Register(
+            self, tuple(self.constant(n, dtype).code[0] for n in range(width)), dtype, width
+        )
+
+    def splat(self, value: Register, width: int) -> Register:
+        return Register(self, value.code * (width // value.width), value.dtype, width)
+
+    def part(self, value: Register, first: int, width: int) -> Register:
+        return Register(self, value.code[first : first + width], value.dtype, width)
+
+    def primitive(
+        self, op: Math, operands: list[Register], result: DType, exact: bool
+    ) -> tuple[str, ...]:
+        dtype = operands[-1].dtype
+        if op is Math.WHERE:
+            form = "{} ? {} : {}"
+        elif op in _OPERATORS and not (op is Math.MOD and dtype in dtypes.FLOATS):
+            wraps = op in _WRAPPING and dtype in dtypes.INTEGERS and not exact
+            cast = ("(ulong)" if dtype.itemsize == 8 else "(uint)") if wraps else ""
+            form = f"{cast}{{}} {_OPERATORS[op]} {cast}{{}}"
+        else:
+            form = f"{_FUNCTIONS.get(op, op.value)}({', '.join(['{}'] * len(operands))})"
+        lanes = zip(*(operand.code for operand in operands))
+        return self.register(result, [form.format(*lane) for lane in lanes]).code
+
+    def has(self, op: Math, dtype: DType) -> bool:
+        return op is not Math.CAST
+
+    def convert(self, value: Register, dtype: DType) -> Register:
+        real_to_integer = value.dtype in dtypes.FLOATS and dtype in dtypes.INTEGERS
+        form = f"convert_{c_type(dtype)}_sat" if real_to_integer else f"({c_type(dtype)})"
+        return self.register(dtype, [f"{form}({lane})" for lane in value.code])
+
+    def bitcast(self, value: Register, dtype: DType) -> Register:
+        return self.register(dtype, [f"as_{c_type(dtype)}({lane})" for lane in value.code])
+
+    def widen_half(self, bits: Register, dtype: DType) -> Register:
+        raise NotImplementedError
+
+    def narrow_half(self, value: Register, dtype: DType) -> Register:
+        raise NotImplementedError
+
+    # Memory
+
+    def pointer(self, word: int) -> Array:
+        self.entry.append(f"  global uchar *p{word} = locate(PASS_SLABS, record[{word}]);")
+        return Array(f"p{word}", Space.GLOBAL)
+
+    def argument(self, word: int) -> Register:
+        self.entry.append(f"  long n{word} = record[{word}];")
+        return Register(self, (f"n{word}",), int64, 1)
+
+    def allocate(self, space: Space, dtype: DType, count: int) -> Array:
+        name = f"t{next(self.numbers)}"
+        if space is Space.LOCAL:
+            self.entry.append(
+                f"  local uchar *{name} = scratch + {self.reserve(count * dtype.itemsize)};"
+            )
+        else:
+            self.entry.append(f"  {c_type(dtype)} {name}[{count}];")
+        return Array(name, space)
+
+    def address(self, access: Access) -> str:
+        """A pointer to lane 0."""
+        space = access.array.space
+        cast = "" if space is Space.PRIVATE else f"({space.name.lower()} {c_type(access.dtype)} *)"
+        return f"({cast}{access.array.name} + {access.base.code[0]})"
+
+    def _elements(self, access: Access) -> list[str]:
+        if isinstance(access.step, int):
+            return [f"{self.address(access)}[{access.step * lane}]" for lane in range(access.width)]
+        return [
+            f"{self.address(access)}[{at}]" for at in self.splat(access.step, access.width).code
+        ]
+
+    def _chunks(self, access: Access) -> tuple[list[str], int] | None:
+        """The vectors that a contiguous, aligned access can be made of, and the words in each."""
+        nbytes = access.width * access.dtype.itemsize
+        chunk = min(access.alignment, nbytes, 16)
+        divided = access.mask is not None and access.mask.width > 1
+        contiguous = isinstance(access.step, int) and access.step == 1
+        if divided or not contiguous or access.array.space is Space.PRIVATE:
+            return None
+        if chunk < 4 or chunk <= access.dtype.itemsize or access.dtype.itemsize > 4:
+            return None
+        kind = f"{access.array.space.name.lower()} {_words(chunk // 4)}"
+        return [
+            f"(({kind} *){self.address(access)})[{n}]" for n in range(nbytes // chunk)
+        ], chunk // 4
+
+    def load(self, access: Access) -> Register:
+        dtype, bits = access.dtype, 8 * access.dtype.itemsize
+        masks = None if access.mask is None else self.splat(access.mask, access.width).code
+        if (chunks := self._chunks(access)) is None:
+            places = self._elements(access)
+            return self.register(
+                dtype, [f"{m} ? {p} : 0" for m, p in zip(masks, places)] if masks else places
+            )
+        lanes, (places, count) = [], chunks
+        for place in places:
+            name, kind = f"v{next(self.numbers)}", _words(count)
+            self.line(f"{kind} {name} = {f'{masks[0]} ? {place} : ({kind})0' if masks else place};")
+            words = [f"{name}.s{n}" for n in range(count)] if count > 1 else [name]
+            lanes += [f"{word} >> {shift}" for word in words for shift in range(0, 32, bits)]
+        return self.register(dtypes.unsigned(dtype.itemsize), lanes).view(dtype)
+
+    def store(self, access: Access, value: Register) -> None:
+        places, values, masks = self._elements(access), value.code, access.mask
+        if chunks := self._chunks(access):
+            (places, count), bits = chunks, 8 * access.dtype.itemsize
+            lanes = iter(value.view(dtypes.unsigned(access.dtype.itemsize)).code)
+
+            def word() -> str:
+                return " | ".join(f"(uint){next(lanes)} << {shift}" for shift in range(0, 32, bits))
+
+            values = [
+                f"({_words(count)})({', '.join(word() for _ in range(count))})" for _ in places
+            ]
+        tests = (
+            [""] * len(places)
+            if masks is None
+            else [f"if ({m}) " for m in self.splat(masks, access.width).code]
+        )
+        for test, place, text in zip(tests, places, values):
+            self.line(f"{test}{place} = {text};")
+
+    def prefetch(self, access: Access, ahead: int) -> None:
+        """Other groups hide the latency."""
+
+    def variable(self, initial: Register) -> Register:
+        names = tuple(self.fresh(initial.dtype, lane) for lane in initial.code)
+        return Register(self, names, initial.dtype, initial.width)
+
+    def get(self, variable: Register) -> Register:
+        return self.register(variable.dtype, variable.code)
+
+    def set(self, variable: Register, value: Register) -> None:
+        for name, lane in zip(variable.code, self.splat(value, variable.width).code):
+            self.line(f"{name} = {lane};")
+
+    # Control
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self.line(header + " {")
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def _counting(self, start: str, count: Register, step: str) -> Iterator[Register]:
+        name, kind = f"i{next(self.numbers)}", c_type(count.dtype)
+        with self._block(
+            f"for ({kind} {name} = {start}; {name} < {count.code[0]}; {name} += {step})"
+        ):
+            yield Register(self, (name,), count.dtype, 1)
+
+    def tasks(self, count: Register) -> AbstractContextManager[Register]:
+        return self._counting("first", count, "step")
+
+    def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
+        if unroll and self.unrolls:
+            self.line("#pragma unroll")
+        return self._counting("0", count, "1")
+
+    def when(self, condition: Register) -> AbstractContextManager[None]:
+        return self._block(f"if ({condition.code[0]})")
+
+    def fail(self) -> None:
+        self.line("*error = 1;")
+
+    def finish(self, name: str, threads: int) -> Code:
+        shared = "SLABS, global const long *record"
+        lines = [
+            _PRELUDE,
+            f"INLINE void run_{name}(int first, int step, {shared}, local uchar *scratch, global int *error) {{",
+            *self.entry,
+            *self.lines,
+            "}",
+            f"kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))",
+            f"void {ENTRY}({shared}, global int *errors, int offset, int step) {{",
+            f"  local uint4 scratch[{max(self.scratch // 16, 1)}] __attribute__((aligned(128)));",
+            f"  run_{name}(get_group_id(0), get_num_groups(0), PASS_SLABS, record + offset,",
+            "    (local uchar *)scratch, errors + step);",
+            "}",
+        ]
+        return Code("\n".join(lines), threads, self.scratch)
+
+    # Groups. What a warp does in one instruction goes through local memory here, slowly, so that
+    # the layouts made for those instructions can be checked on any device.
+
+    def thread(self) -> Register:
+        self.entry.append("  int thread = get_local_id(0);")
+        return Register(self, ("thread",), int32, 1)
+
+    def barrier(self) -> None:
+        self.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
+
+    def _publish(self, words: list[Register]) -> None:
+        self._exchange = self._exchange or self.allocate(Space.LOCAL, uint32, 256 * 8)
+        self.barrier()
+        for number, word in enumerate(words):
+            self.store(self._published(self._thread, number), word.view(uint32))
+        self.barrier()
+
+    @property
+    def _thread(self) -> Register:
+        return Register(self, ("thread",), int32, 1)
+
+    def _published(self, thread: Register, number: int | Register) -> Access:
+        assert self._exchange is not None
+        return Access(self._exchange, uint32, 1, thread * 8 + number)
+
+    def _from_lane(self, lane: Register, number: int | Register) -> Register:
+        return self.load(self._published((self._thread & -WARP) + lane, number))
+
+    def shuffle(self, value: Register, partner: int) -> Register:
+        self._publish([self.part(value, lane, 1) for lane in range(value.width)])
+        lanes = [self.load(self._published(self._thread ^ partner, n)) for n in range(value.width)]
+        return Register(self, tuple(lane.code[0] for lane in lanes), uint32, value.width).view(
+            value.dtype
+        )
+
+    def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
+        self._publish([row.base.to(int32)])
+        group, pair = (self._thread & 31) >> 2, (self._thread & 3) * 2
+        words = []
+        for matrix in range(4):
+            halves = []
+            for half in range(2):
+                line, column = (pair + half, group) if transposed else (group, pair + half)
+                start = self._from_lane(line + matrix * 8, 0).view(int32)
+                halves.append(self.load(replace(row, base=start + column)).to(uint32))
+            words.append(halves[0] | (halves[1] << 16))
+        return words
+
+    def mma(
+        self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
+    ) -> list[Register]:
+        self._publish(a + b)
+        group, pair = (self._thread & 31) >> 2, (self._thread & 3) * 2
+        totals = [self.variable(total) for total in c]
+        with self.loop(self.constant(16, int32)) as k:
+
+            def element(line: Register, number: Register) -> Register:
+                word = self._from_lane(line * 4 + ((k & 7) >> 1), number)
+                return arithmetic.cast(
+                    (word >> ((k & 1) * 16).view(uint32)).to(uint16), dtype, float32
+                )
+
+            for number, total in enumerate(totals):
+                left = element(group, (k >> 3) * 2 + number // 2)
+                right = element(pair + number % 2, (k >> 3) + 4)
+                self.set(total, left.fma(right, self.get(total)))
+        return [self.get(total) for total in totals]
+
+    def copy_async(self, target: Access, source: Access) -> None:
+        self.store(target, self.load(source))
+
+    def commit_copies(self) -> None:
+        """The copies above are complete already."""
+
+    def await_copies(self, pending: int) -> None:
+        """The copies above are complete already."""
+
+
+def _words(count: int) -> str:
+    return f"uint{count}" if count > 1 else "uint"

@@ -1,0 +1,161 @@
+"""Decide which tiles are kept in memory, and which are recomputed inside their consumers.
+
+Needs: a tile program. Leaves: its *sweeps*, the instructions that each become one loop nest.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..ir.integers import is_linear, terms
+from ..ir.scalar import COSTLY, Math
+from ..lang.program import (
+    Apply,
+    Argument,
+    Assign,
+    Axes,
+    Axis,
+    Block,
+    Cell,
+    Computed,
+    Constant,
+    Current,
+    Dot,
+    Holds,
+    Instruction,
+    Load,
+    Loop,
+    Parameter,
+    Position,
+    Program,
+    Reduce,
+    Store,
+    Value,
+    at_start,
+    union,
+    walk,
+)
+from .products import Stage
+
+_MAX_DEPTH = 64  # of one expression, since lowering recurses on it
+
+
+@dataclass
+class Sweep:
+    loops: tuple[Loop, ...]  # around it
+    axes: Axes
+    kept: list[Value | Cell] = field(default_factory=list)  # the tiles in memory that it reads
+    loads: list[Load] = field(default_factory=list)
+
+
+def volume(axes: Axes) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def place(program: Program) -> dict[Instruction, Sweep]:
+    """The sweeps, last first. A value among them is kept in memory."""
+    return _Placer(program).sweeps
+
+
+class _Placer:
+    def __init__(self, program: Program) -> None:
+        order = list(walk(program.body))
+        self.position = {instruction: at for at, (instruction, _) in enumerate(order)}
+        self.writes: dict[Parameter | Cell, list[int]] = defaultdict(list)
+        self.free: set[Instruction] = set()  # worked out from indices alone
+        for at, (instruction, _) in enumerate(order):
+            if isinstance(instruction, Store | Assign):
+                self.writes[_resource(instruction)].append(at)
+            elif self._is_free(instruction):
+                self.free.add(instruction)
+
+        self.sweeps: dict[Instruction, Sweep] = {}
+        consumers: dict[Instruction, dict[Instruction, None]] = defaultdict(dict)
+        depths: dict[Instruction, int] = defaultdict(int)
+        for instruction, within in reversed(order):
+            roots = consumers.pop(instruction, {})
+            loops = tuple(block for block in within if isinstance(block, Loop))
+            if isinstance(instruction, Value):
+                if not roots:
+                    continue
+                keep = depths[instruction] >= _MAX_DEPTH or self._keeps(instruction, roots, loops)
+                for sweep in (self.sweeps[root] for root in roots):
+                    if keep or isinstance(instruction, Current):
+                        sweep.kept.append(instruction if keep else instruction.cell)  # type: ignore
+                    elif isinstance(instruction, Load):
+                        sweep.loads.append(instruction)
+            if not isinstance(instruction, Value) or keep:
+                roots, depths[instruction] = self._start(instruction, loops), 0
+            for source in instruction.inputs():
+                consumers[source] |= roots
+                depths[source] = max(depths[source], depths[instruction] + 1)
+
+    def _start(self, root: Instruction, loops: tuple[Loop, ...]) -> dict[Instruction, None]:
+        axes = union([root.operand.axes, root.over]) if isinstance(root, Reduce) else root.axes
+        sweep = self.sweeps[root] = Sweep(loops, axes)
+        if isinstance(root, Load):
+            sweep.loads.append(root)
+        elif isinstance(root, Current):
+            sweep.kept.append(root.cell)
+        return {root: None}
+
+    def _is_free(self, value: Instruction) -> bool:
+        if isinstance(value, Apply):
+            simple = (isinstance(v, Constant) or v in self.free for v in value.operands)
+            return value.op not in COSTLY and all(simple)
+        return isinstance(value, Argument | Position | Holds)
+
+    def _keeps(self, value: Value, roots: dict[Instruction, None], loops: tuple[Loop, ...]) -> bool:
+        if value in self.free:
+            return False
+        if isinstance(value, Reduce | Dot | Stage) or not value.axes:
+            return True
+        if any(len(self.sweeps[root].loops) > len(loops) for root in roots):
+            return True
+        if isinstance(value, Load | Current):
+            return any(self._is_overwritten(value, root) for root in roots)
+        assert isinstance(value, Apply)
+        if value.op is Math.CAST and not isinstance(value.operands[0], Apply):
+            return False
+        root = next(iter(roots))
+        repeated = not isinstance(root, Block) and volume(self.sweeps[root].axes) > volume(
+            value.axes
+        )
+        return len(roots) > 1 or repeated
+
+    def _is_overwritten(self, read: Load | Current, root: Instruction) -> bool:
+        """Whether memory may change between a read's place in the program and a sweep's use of it."""
+        writes = self.writes[_resource(read)]
+        following = writes[bisect_right(writes, self.position[read]) :]
+        if not following or following[0] > self.position[root]:
+            return False
+        if following[0] < self.position[root]:
+            return True
+        if isinstance(read, Current):
+            return False  # an element of a cell is only ever computed from that same element
+        assert isinstance(root, Store)
+        return (read.address, read.dtype) != (root.address, root.value.dtype) or not is_injective(
+            root
+        )
+
+
+def _resource(access: Load | Store | Current | Assign) -> Parameter | Cell:
+    return access.parameter if isinstance(access, Load | Store) else access.cell
+
+
+def is_injective(store: Store, loops: tuple[Loop, ...] = ()) -> bool:
+    """Whether each position of a store, on each trip of these loops, has an element to itself."""
+    address = at_start(store.address)
+    counters = [loop.counter for loop in loops]
+    moving = [a for a in terms(address) if isinstance(a, Axis) or a in counters]
+    if not is_linear(address) or any(isinstance(atom, Computed) for atom in terms(address)):
+        return False
+    reach = 0
+    for step, count in sorted((abs(terms(address)[a]), a.greatest - a.least) for a in moving):
+        if count and step <= reach:
+            return False
+        reach += step * count
+    return len(moving) == len(store.axes) + len(counters)

@@ -1,0 +1,166 @@
+"""Choose how each `dot` is computed, and say where its operands must be put first.
+
+Needs: a tile program. Leaves: a copy in which every `Dot` has become a `Product`, or a plain sum.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.integers import divisor
+from ..ir.scalar import Math
+from ..lang.program import (
+    Apply,
+    Axes,
+    Axis,
+    Dot,
+    Instruction,
+    Load,
+    Program,
+    Reduce,
+    Value,
+    at_start,
+    union,
+)
+from ..lang.rewrite import Rewriter
+from ..lang.target import Target
+
+_FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does
+
+
+class Method(Enum):
+    BLOCKED = auto()  # a block of rows by a vector of columns, accumulated in registers
+    PAIRED = auto()  # the same, on operands that hold two bfloat16 in each word
+    MMA = auto()  # matrix fragments spread over a warp
+
+
+@dataclass(eq=False)
+class Product(Dot):
+    method: Method
+
+
+@dataclass(eq=False)
+class Stage(Value):
+    """An operand of a product, held in the order of this value's axes."""
+
+    operand: Value
+    depth: Axis
+
+
+def choose_products(program: Program, target: Target) -> Program:
+    chooser = _Chooser(target)
+    body = chooser.block(program.body)
+    return replace(program, body=body, grid=[chooser.copy(counter) for counter in program.grid])
+
+
+def plain_load(value: Value) -> Load | None:
+    """The load that a value is, or is a cast of."""
+    if isinstance(value, Apply) and value.op is Math.CAST:
+        value = value.operands[0]
+    return value if isinstance(value, Load) else None
+
+
+def _runs_along(value: Value, axis: Axis) -> bool:
+    load = plain_load(value)
+    return load is not None and integers.stride(load.address, axis) == 1
+
+
+class _Chooser(Rewriter):
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    def rewrite(self, instruction: Instruction) -> Instruction:
+        if not isinstance(instruction, Dot):
+            return super().rewrite(instruction)
+        choose = self._for_one_thread if self.target.threads == 1 else self._for_a_group
+        return super().rewrite(choose(instruction))
+
+    def _beside(self, anchor: Value, new: Value) -> Value:
+        """Put a value right after the one it derives from, which hoists it out of loops."""
+        body = next(body for body in self.bodies if anchor in body)
+        body.insert(body.index(anchor) + 1, new)
+        return new
+
+    def _cast(self, value: Value, dtype: DType) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self._beside(value, Apply(value.axes, dtype, Math.CAST, (value,)))
+
+    def _stage(self, value: Value, minor: Axis, depth: Axis) -> Value:
+        order: Axes = (*(axis for axis in value.axes if axis is not minor), minor)
+        return self._beside(value, Stage(order, value.dtype, value, depth))
+
+    def _stage_as_it_lies(self, value: Value, depth: Axis) -> Value:
+        minor = next((axis for axis in value.axes if _runs_along(value, axis)), depth)
+        return self._stage(value, minor, depth)
+
+    def _for_a_group(self, dot: Dot) -> Value:
+        mma = self.target.mma and dot.left.dtype in dtypes.HALVES
+        left, right = (
+            self._stage_as_it_lies(value if mma else self._cast(value, dot.dtype), dot.depth)
+            for value in (dot.left, dot.right)
+        )
+        method = Method.MMA if mma else Method.BLOCKED
+        return Product(dot.axes, dot.dtype, left, right, dot.initial, dot.depth, method)
+
+    def _for_one_thread(self, dot: Dot) -> Value:
+        (rows, columns), left, right, depth = dot.axes, dot.left, dot.right, dot.depth
+        if _runs_along(right, depth):
+            if rows.extent <= _FEW_ROWS:
+                return self._as_sum(dot)
+            if left not in self.bodies[-1] and right in self.bodies[-1]:
+                # One of them must be transposed: let it be the one that the loop leaves alone.
+                rows, columns, left, right = columns, rows, right, left
+
+        method = Method.BLOCKED
+        pairs = Axis(depth.start // 2, depth.stop // 2, max(depth.extent // 2, 1))
+        words = [_as_pairs(value, depth, pairs) for value in (left, right)]
+        if words[0] is not None and words[1] is not None:
+            method, depth = Method.PAIRED, pairs
+            left, right = self._beside(left, words[0]), self._beside(right, words[1])
+        else:
+            left, right = self._cast(left, dot.dtype), self._cast(right, dot.dtype)
+
+        if not isinstance(left, Load):
+            left = self._stage_as_it_lies(left, depth)
+        if not self._streams(right, rows, columns):
+            if not (isinstance(right, Load) or _runs_along(right, columns)):
+                right = self._stage_as_it_lies(right, depth)  # so that whole words are transposed
+            right = self._stage(right, columns, depth)
+        return Product((rows, columns), dot.dtype, left, right, dot.initial, depth, method)
+
+    def _streams(self, value: Value, rows: Axis, columns: Axis) -> bool:
+        """Whether the right operand is best read where it lies: it is a panel, or is read once."""
+        load = plain_load(value)
+        if load is None:
+            return False
+        steps = [(a.greatest + 1, s) for a, s in integers.terms(at_start(load.address)).items()]
+        if (columns.extent, 1) not in steps:
+            return False
+        packed = any(step == self.target.panel for _, step in steps)
+        return packed or rows.extent <= self.target.block[0]
+
+    def _as_sum(self, dot: Dot) -> Value:
+        factors = tuple(self._cast(value, dot.dtype) for value in (dot.left, dot.right))
+        product = Apply(union([dot.axes, [dot.depth]]), dot.dtype, Math.MUL, factors)
+        total = Reduce(dot.axes, dot.dtype, Math.ADD, product, (dot.depth,))
+        self.bodies[-1] += [product, total]
+        return Apply(dot.axes, dot.dtype, Math.ADD, (total, dot.initial))
+
+
+def _as_pairs(value: Value, depth: Axis, pairs: Axis) -> Load | None:
+    """A load of bfloat16 as a load of words, if neighbours along `depth` share a word."""
+    if not isinstance(value, Load) or value.dtype != dtypes.bfloat16 or value.mask is not None:
+        return None
+    even, odd = (
+        integers.substitute(value.address, {depth: pairs.expr * 2 + half}.get) for half in (0, 1)
+    )
+    multiples = (even, depth.start, depth.stop, depth.extent)
+    if odd - even != 1 or any(divisor(n) % 2 for n in multiples) or value.parameter.alignment < 4:
+        return None
+    axes = tuple(pairs if axis is depth else axis for axis in value.axes)
+    return Load(axes, dtypes.uint32, value.parameter, even // 2, None)

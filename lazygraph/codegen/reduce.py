@@ -1,0 +1,109 @@
+"""Lower a reduction: along a thread's registers, across lanes, across a warp, across warps.
+
+The order of every step follows from the layout alone, so the bits never depend on timing.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ..ir import dtypes
+from ..ir.integers import Int
+from ..ir.scalar import Math, identity
+from ..lang.program import Apply, Reduce
+from . import arithmetic
+from .barriers import Barriers
+from .emitter import Register, Space
+from .layout import WARP, Layout, project
+from .sweeps import Home, Point, Sweeper
+
+
+def across_lanes(op: Math, value: Register) -> Register:
+    while value.width > 1:
+        half = value.width // 2
+        value = _combine(op, *(value.emitter.part(value, first, half) for first in (0, half)))
+    return value
+
+
+def _combine(op: Math, a: Register, b: Register) -> Register:
+    return arithmetic.compute(op, [a, b], a.dtype, a.dtype)
+
+
+def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home) -> None:
+    layout = sweeper.layouts.of_sweep[root]
+    kept, over = project(layout, root.axes), project(layout, root.over)
+    digits = [digit for spread in over.values() for digit in (spread.near, spread.far)]
+    bits = sorted(d.stride << k for d in digits for k in range(d.size.bit_length() - 1))
+    in_warp = sweeper.target.shuffles and root.dtype.itemsize == 4
+    shuffled = [bit for bit in bits if in_warp and bit < WARP]
+    exchanged = bits[len(shuffled) :]
+
+    def partial(point: Point) -> Register:
+        total = _in_thread(sweeper, root, over, point)
+        for bit in shuffled:
+            # Both partners put the lower thread's value first, and so agree to the last bit.
+            other, upper = (
+                sweeper.group.shuffle(total, bit),
+                sweeper.index(sweeper.thread // bit % 2) != 0,
+            )
+            symmetric = root.op in (Math.ADD, Math.MUL)
+            pair = (
+                (total, other)
+                if symmetric
+                else (upper.select(other, total), upper.select(total, other))
+            )
+            total = _combine(root.op, *pair)
+        return total
+
+    if not exchanged:
+        with sweeper.sweep(kept) as point:
+            sweeper.store(sweeper.tile_access(root, point, home), partial(point))
+        return
+
+    strides, size = {}, 1
+    for axis, spread in reversed(kept.items()):
+        strides[axis], size = size, size * spread.coverage
+    peers = 1 << len(exchanged)
+    dtype = dtypes.uint8 if root.dtype == dtypes.bool_ else root.dtype
+    array = sweeper.emitter.allocate(Space.LOCAL, dtype, size * peers)
+
+    def slot(peer: Int) -> Home:
+        return Home(array, strides, size, by_register=False, base=peer * size)
+
+    barriers.before(writes=[array])
+    rank: Int = sum(sweeper.thread // bit % 2 * (1 << k) for k, bit in enumerate(exchanged))
+    with sweeper.sweep(kept) as point:
+        sweeper.store(sweeper.tile_access(root, point, slot(rank)), partial(point))
+    barriers.before(reads=[array], writes=[home.array] if home.array.space is Space.LOCAL else [])
+    with sweeper.sweep(kept) as point:
+        first = sweeper.load(sweeper.tile_access(root, point, slot(0)), root.dtype)
+        total = sweeper.emitter.variable(first)
+        with sweeper.loop(peers - 1, unroll=peers <= 8) as peer:
+            access = sweeper.tile_access(root, Point(point.at, point.lane), slot(peer + 1))
+            other = sweeper.load(access, root.dtype)
+            sweeper.emitter.set(total, _combine(root.op, sweeper.emitter.get(total), other))
+        sweeper.store(sweeper.tile_access(root, point, home), sweeper.emitter.get(total))
+
+
+def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Register:
+    emitter, operand = sweeper.emitter, root.operand
+    run = math.prod(spread.run for spread in over.values())
+    start = emitter.constant(identity(root.op, root.dtype), root.dtype)
+    total = emitter.variable(emitter.splat(start, run * outer.width))
+    fused = (
+        root.op is Math.ADD
+        and root.dtype in dtypes.FLOATS
+        and isinstance(operand, Apply)
+        and operand.op is Math.MUL
+        and operand not in sweeper.homes
+    )
+    with sweeper.sweep(over, outer) as point:
+        so_far = emitter.get(total)
+        if fused and isinstance(operand, Apply):
+            a, b = (sweeper.value(factor, point) for factor in operand.operands)
+            updated = a.fma(b, so_far)
+        else:
+            updated = _combine(root.op, so_far, sweeper.value(operand, point))
+        valid = sweeper.validity(root.over, point)
+        emitter.set(total, updated if valid is None else valid.select(updated, so_far))
+    return across_lanes(root.op, emitter.get(total)) if run > 1 else emitter.get(total)

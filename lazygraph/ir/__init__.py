@@ -1,0 +1,1 @@
+"""What every stage shares: dtypes, scalar operations, integers, views and the UOp graph."""

@@ -1,0 +1,94 @@
+"""Element types, which are NumPy's own, and the rule that combines them."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+DType = np.dtype[Any]
+Number = bool | int | float
+
+bool_: DType = np.dtype("bool")
+int8: DType = np.dtype("int8")
+int16: DType = np.dtype("int16")
+int32: DType = np.dtype("int32")
+int64: DType = np.dtype("int64")
+uint8: DType = np.dtype("uint8")
+uint16: DType = np.dtype("uint16")
+uint32: DType = np.dtype("uint32")
+uint64: DType = np.dtype("uint64")
+float16: DType = np.dtype("float16")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype("float32")
+float64: DType = np.dtype("float64")
+
+SIGNED = frozenset({int8, int16, int32, int64})
+UNSIGNED = frozenset({uint8, uint16, uint32, uint64})
+INTEGERS = SIGNED | UNSIGNED
+HALVES = frozenset({float16, bfloat16})
+FLOATS = HALVES | {float32, float64}
+ALL = INTEGERS | FLOATS | {bool_}
+
+_OF_PYTHON: dict[Any, DType] = {bool: bool_, int: int64, float: float32}
+
+
+def as_dtype(spec: Any) -> DType:
+    """The dtype that a user means by a dtype, a NumPy type, a Python type or a name."""
+    dtype = np.dtype(spec) if spec is not float else float32
+    if dtype not in ALL:
+        raise TypeError(f"dtype {dtype} is not supported: use bool, an integer or a real type")
+    return dtype
+
+
+@cache
+def promote(*kinds: DType | type) -> DType:
+    """NumPy's common type, except that float64 appears only if given.
+
+    A Python type stands for a Python scalar, which adapts to the arrays around it.
+    """
+    arrays = {kind for kind in kinds if not isinstance(kind, type)}
+    scalars = [_OF_PYTHON[kind] for kind in (float, int, bool) if any(k is kind for k in kinds)]
+    if not arrays:
+        return scalars[0]
+    if bfloat16 in arrays:
+        small = arrays <= {bfloat16, bool_, int8, uint8}
+        return bfloat16 if small else promote(float32, *(arrays - {bfloat16}))
+    common = np.result_type(*arrays)
+    if common not in FLOATS and float32 in scalars:
+        return float32
+    if common == bool_ and int64 in scalars:
+        return int64
+    if common == float64 and float64 not in arrays:
+        if not arrays & FLOATS and float32 not in scalars:
+            raise TypeError("no integer type holds both uint64 and a signed type: cast one of them")
+        return float32
+    return common
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is carried out."""
+    return float32 if dtype in HALVES else dtype
+
+
+def unsigned(itemsize: int) -> DType:
+    return np.dtype(f"u{itemsize}")
+
+
+def limits(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest value."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    return (False, True) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def to_bits(value: Number, dtype: DType) -> int:
+    """A value's bit pattern. Constants are kept so, to tell -0.0 from 0.0 and match NaN to NaN."""
+    with np.errstate(over="ignore"):
+        return int.from_bytes(np.array(value, dtype).tobytes(), "little")
+
+
+def from_bits(bits: int, dtype: DType) -> Any:
+    return np.array(bits, unsigned(dtype.itemsize)).view(dtype).item()

@@ -1,0 +1,197 @@
+"""The lazy graph.
+
+A UOp stands for an immutable value or for an effect. Evaluation never changes what a UOp means, but
+it *settles* the node: as in any lazy language, the recipe is dropped and the result is kept.
+
+The states of one buffer form a chain: any value, then `AFTER(state, effect)` for each write.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from .dtypes import DType
+from .integers import Int
+from .view import Shape, View
+
+
+class Op(Enum):
+    """Each comment gives the sources, and after the semicolon the argument."""
+
+    BUFFER = auto()  # ; data that exists already, in `UOp.buffer`
+    EMPTY = auto()  # ; memory that holds nothing yet
+    CONST = auto()  # ; the bits of a scalar
+    ARANGE = auto()  # ; a Ramp
+    VIEW = auto()  # value; a View of it, in units of this node's dtype
+    MATH = auto()  # operands of this shape, or scalars; a Math operation
+    REDUCE = auto()  # value; a Reduction
+    MATMUL = auto()  # two stacks of matrices with the same leading dimensions;
+    CONCAT = auto()  # parts; the axis
+    GATHER = auto()  # value, then an index tensor for each of its leading dimensions;
+    COPY = auto()  # value; the same elements as a state of their own
+    CONTIGUOUS = auto()  # value; a COPY that is never fused away
+    TRANSFER = auto()  # value on another device;
+
+    STORE = auto()  # state, value; the View of the state that is written
+    CALL = auto()  # a state for each tensor argument; a Call
+    ORDER = auto()  # state, then the states that its users must wait for; writes nothing
+    AFTER = auto()  # state, effect; the same buffer once that effect has run
+
+    PLACE = auto()  # value; what `Tensor.uop` gives. Its argument names the tensor's storage
+
+    __hash__ = object.__hash__
+
+
+EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
+
+
+class Ramp(NamedTuple):
+    """`start + step * position`."""
+
+    start: Int
+    step: int
+
+    def map(self, function: Callable[[Int], Int]) -> Ramp:
+        return Ramp(function(self.start), self.step)
+
+
+class Reduction(NamedTuple):
+    op: Any  # Math.ADD, MUL, MAX or MIN
+    axis: int
+
+
+class Call(NamedTuple):
+    program: Any  # a tile program, whose parameter `i` points `offsets[i]` bytes into source `i`
+    offsets: tuple[int, ...]
+    scalars: tuple[Int, ...]
+
+    def map(self, function: Callable[[Int], Int]) -> Call:
+        return self._replace(scalars=tuple(map(function, self.scalars)))
+
+
+def targets(op: Op, src: tuple[Any, ...], arg: Any) -> tuple[Any, ...]:
+    """The states that an effect replaces: for a kernel, those that it really stores to."""
+    return tuple(src[i] for i in arg.program.written) if op is Op.CALL else src[:1]
+
+
+_interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
+_serials = itertools.count()
+
+
+class UOp:
+    """Calling the class makes a node that equals no other. `UOp.shared` interns."""
+
+    __slots__ = (
+        "__weakref__",
+        "_key",
+        "arg",
+        "buffer",
+        "device",
+        "dtype",
+        "holders",
+        "op",
+        "recomputed",
+        "reference",
+        "serial",
+        "shape",
+        "src",
+        "users",
+    )  # fmt: skip
+
+    def __init__(
+        self, op: Op, src: tuple[UOp, ...], arg: Any, shape: Shape, dtype: DType, device: Any
+    ) -> None:
+        self.op, self.src, self.arg = op, src, arg
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self.serial = next(_serials)  # program order, which is also a topological order
+        self.buffer: Any = None
+        self.recomputed = False  # it was computed inside some kernel, and would be again
+        self.holders = 0  # how many storages have this as their state
+        self.users: set[weakref.ref[UOp]] = set()
+        self._key: tuple[Any, ...] | None = None
+        self.reference = weakref.ref(self)
+        for source in src:
+            source.users.add(self.reference)
+
+    @staticmethod
+    def shared(
+        op: Op, src: tuple[UOp, ...], arg: Any, shape: Shape, dtype: DType, device: Any
+    ) -> UOp:
+        key = (op, src, arg, shape, dtype, device)
+        if (known := _interned.get(key)) and (node := known()):
+            return node
+        node = UOp(*key)
+        node._key, _interned[key] = key, node.reference
+        return node
+
+    def unshare(self, _table: dict[Any, Any] = _interned) -> None:
+        """Never be found by interning again: this node is about to be written or settled."""
+        if self._key is not None and _table.get(self._key) is self.reference:
+            del _table[self._key]
+        self._key = None
+
+    def _detach(self) -> None:
+        self.unshare()
+        for source in self.src:
+            source.users.discard(self.reference)
+
+    __del__ = _detach
+
+    def settle(self, buffer: Any) -> None:
+        self._detach()
+        self.op, self.src, self.arg, self.buffer = Op.BUFFER, (), None, buffer
+
+    def live_users(self) -> list[UOp]:
+        return [user for reference in tuple(self.users) if (user := reference())]
+
+    def viewed(self, view: View, dtype: DType) -> UOp:
+        if dtype == self.dtype and view == View.of(self.shape):
+            return self
+        return UOp.shared(Op.VIEW, (self,), view, view.shape, dtype, self.device)
+
+    def derive(self, op: Op, *others: UOp, arg: Any = None) -> UOp:
+        """A new node like this one, with this one as its first source."""
+        return UOp(op, (self, *others), arg, self.shape, self.dtype, self.device)
+
+    def store(self, value: UOp) -> UOp:
+        """A raw write of `value` to this place. It happens when a `Tensor` is made from it."""
+        return self.derive(Op.STORE, *_only_uops("store", [value]))
+
+    def after(self, *effects: UOp) -> UOp:
+        """This place, once the given stores have happened."""
+        return self.derive(Op.AFTER, *_only_uops("after", effects))
+
+    def __repr__(self) -> str:
+        """The graph under this node, a line each."""
+        nodes = ancestors([self])
+        number = {node: f"%{index}" for index, node in enumerate(nodes)}
+        lines = []
+        for node in nodes:
+            parts = [number[source] for source in node.src]
+            parts += [] if node.arg is None else [str(node.arg)]
+            kind = f"{node.dtype}{list(node.shape)}"
+            lines.append(f"{number[node]}: {kind} = {node.op.name}({', '.join(parts)})")
+        return "\n".join(lines)
+
+
+def _only_uops(method: str, values: Iterable[Any]) -> Iterable[UOp]:
+    for value in values:
+        if not isinstance(value, UOp):
+            raise TypeError(f"{method}: expected a UOp such as x.uop, got {type(value).__name__}")
+    return values
+
+
+def ancestors(roots: Iterable[UOp]) -> list[UOp]:
+    """The roots and all that they are computed from, in program order."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        for source in pending.pop().src:
+            if source not in found:
+                found.add(source)
+                pending.append(source)
+    return sorted(found, key=lambda node: node.serial)

@@ -1,0 +1,111 @@
+"""Collects the instructions of the kernel that this thread is tracing."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from ..errors import KernelError
+from ..ir import integers
+from .printer import describe
+from .program import (
+    Axis,
+    Block,
+    Constant,
+    Counter,
+    Instruction,
+    Loop,
+    Parameter,
+    Program,
+    Value,
+    walk,
+)
+from .target import Target
+
+T = TypeVar("T", bound=Instruction)
+_tracing = threading.local()
+
+
+class Builder:
+    def __init__(self, name: str, target: Target) -> None:
+        self.target = target
+        # The name reaches generated source, so it is cut down to an identifier.
+        self.program = Program(re.sub(r"\W", "_", name, flags=re.ASCII)[:60], [], [], [])
+        self._bodies = [self.program.body]
+        self._scopes: list[set[Any]] = [set()]
+
+    def parameter(self, alignment: int) -> Parameter:
+        parameters = self.program.parameters
+        parameters.append(Parameter(len(parameters), min(alignment, self.target.alignment)))
+        return parameters[-1]
+
+    def task(self, count: integers.Int) -> Counter:
+        if len(self._bodies) > 1 or any(
+            isinstance(a, integers.Ranged) for a in integers.leaves(count)
+        ):
+            raise KernelError("tasks must be declared outside loops, with a count known at launch")
+        self.program.grid.append(Counter(0, count))
+        return self.declare(self.program.grid[-1])
+
+    def declare(self, item: Any) -> Any:
+        self._scopes[-1].add(item)
+        return item
+
+    def add(self, instruction: T) -> T:
+        atoms = [atom for index in instruction.indices() for atom in integers.leaves(index)]
+        needs: list[Any] = [v for v in instruction.inputs() if not isinstance(v, Constant)]
+        needs += [atom for atom in atoms if isinstance(atom, Counter | Axis)]
+        if not all(any(need in scope for scope in self._scopes) for need in needs):
+            raise KernelError(
+                "a tile is used outside the loop or condition that computed it; "
+                "keep it in a lang.carry"
+            )
+        self._bodies[-1].append(instruction)
+        return self.declare(instruction)
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[None]:
+        self.add(block)
+        self._bodies.append(block.body)
+        self._scopes.append({block.counter} if isinstance(block, Loop) else set())
+        yield
+        self._bodies.pop()
+        self._scopes.pop()
+
+    def finish(self) -> Program:
+        if len(self._bodies) > 1:
+            raise KernelError("break and return cannot leave a lang loop; use lang.when")
+        _drop_unused(self.program.body)
+        self.program.text, self.program.variables = describe(self.program)
+        return self.program
+
+
+def _drop_unused(body: list[Instruction]) -> None:
+    """A load whose value goes nowhere is no access, and must not order the kernel."""
+    needed: set[Instruction] = set()
+    instructions = [instruction for instruction, _ in walk(body)]
+    for instruction in reversed(instructions):
+        if instruction in needed or not isinstance(instruction, Value):
+            needed.update([instruction, *instruction.inputs()])
+    for block in [body, *(i.body for i in instructions if isinstance(i, Block))]:
+        block[:] = [instruction for instruction in block if instruction in needed]
+
+
+@contextmanager
+def building(name: str, target: Target) -> Iterator[Builder]:
+    outer = getattr(_tracing, "builder", None)
+    _tracing.builder = Builder(name, target)
+    try:
+        yield _tracing.builder
+    finally:
+        _tracing.builder = outer
+
+
+def builder() -> Builder:
+    current: Builder | None = getattr(_tracing, "builder", None)
+    if current is None:
+        raise KernelError("lazygraph.lang works only inside a function marked @lg.kernel")
+    return current

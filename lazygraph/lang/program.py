@@ -1,0 +1,268 @@
+"""Tile programs: what every kernel is before a back end sees it.
+
+A program is a grid of independent tasks. A task runs a block of instructions, in which a value is a
+tile: one element for each combination of positions along its *axes*. Axes have identity, so tiles
+combine by axis and not by dimension number, and an axis knows where its valid positions end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.integers import Int, Ranged, Variable
+from ..ir.region import Region
+from ..ir.scalar import Math
+
+
+class Counter(Ranged):
+    """The number of a task, or of a trip round a loop."""
+
+
+class Axis(Ranged):
+    """`extent` positions from `start`, of which those before `stop` are valid."""
+
+    def __init__(self, start: Int, stop: Int, extent: int) -> None:
+        super().__init__(start, stop)
+        self.extent = extent
+        self.greatest = min(self.greatest, integers.greatest(start) + extent - 1)
+
+
+class Computed(Ranged):
+    """An integer tile that is used as an index."""
+
+    def __init__(self, value: Value, start: Int, stop: Int) -> None:
+        super().__init__(start, stop)
+        self.value = value
+
+
+Axes = tuple[Axis, ...]
+
+
+def union(groups: Iterable[Iterable[Axis]]) -> Axes:
+    return tuple(dict.fromkeys(axis for group in groups for axis in group))
+
+
+def axes_of(index: Int) -> Axes:
+    return union(
+        atom.value.axes if isinstance(atom, Computed) else [atom]
+        for atom in integers.leaves(index)
+        if isinstance(atom, Axis | Computed)
+    )
+
+
+def at_start(index: Int) -> Int:
+    """An index with each axis taken apart, into where it starts and a fresh axis from zero."""
+    parts = {axis: axis.start + Axis(0, axis.extent, axis.extent).expr for axis in axes_of(index)}
+    return integers.substitute(index, parts.get)
+
+
+def values_in(index: Int) -> Iterator[Value]:
+    return (atom.value for atom in integers.leaves(index) if isinstance(atom, Computed))
+
+
+@dataclass(eq=False)
+class Parameter:
+    """A pointer among the kernel's arguments."""
+
+    number: int
+    alignment: int  # in bytes
+
+
+@dataclass(eq=False)
+class Cell:
+    """A tile that can be assigned to, and so carried round a loop."""
+
+    dtype: DType
+    axes: Axes
+
+
+@dataclass(eq=False)
+class Instruction:
+    axes: Axes
+
+    def _fields(self, kind: type) -> Iterator:
+        for held in vars(self).values():
+            for item in held if isinstance(held, tuple) else [held]:
+                if isinstance(item, kind):
+                    yield item
+
+    def indices(self) -> Iterator[Int]:
+        """The integer expressions that this instruction evaluates, its axes' ends included."""
+        yield from self._fields(integers.Expr)
+        for axis in self._fields(Axis):
+            yield from (axis.start, axis.stop)
+
+    def inputs(self) -> list[Value]:
+        return [*self._fields(Value), *(v for index in self.indices() for v in values_in(index))]
+
+
+@dataclass(eq=False)
+class Value(Instruction):
+    dtype: DType
+
+
+@dataclass(eq=False)
+class Constant(Value):
+    bits: int
+
+
+@dataclass(eq=False)
+class Argument(Value):
+    """A scalar whose bits are among the kernel's arguments."""
+
+    variable: Variable
+
+
+@dataclass(eq=False)
+class Position(Value):
+    index: Int
+
+
+@dataclass(eq=False)
+class Holds(Value):
+    """Whether `index >= 0`."""
+
+    index: Int
+
+
+@dataclass(eq=False)
+class Load(Value):
+    """Zero where the mask is false. The address counts elements of this value's dtype."""
+
+    parameter: Parameter
+    address: Int
+    mask: Value | None
+
+
+@dataclass(eq=False)
+class Current(Value):
+    """What a cell holds at this point."""
+
+    cell: Cell
+
+
+@dataclass(eq=False)
+class Apply(Value):
+    op: Math
+    operands: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Reduce(Value):
+    op: Math
+    operand: Value
+    over: Axes
+
+
+@dataclass(eq=False)
+class Dot(Value):
+    """`initial + sum(left * right)` over `depth`. The axes are left's other one, then right's."""
+
+    left: Value
+    right: Value
+    initial: Value
+    depth: Axis
+
+
+@dataclass(eq=False)
+class Store(Instruction):
+    parameter: Parameter
+    address: Int
+    mask: Value | None
+    value: Value
+
+
+@dataclass(eq=False)
+class Assign(Instruction):
+    cell: Cell
+    value: Value
+
+
+@dataclass(eq=False)
+class Check(Instruction):
+    """Set the error word unless the condition holds at every valid position."""
+
+    condition: Value
+
+
+@dataclass(eq=False)
+class Block(Instruction):
+    body: list[Instruction]
+
+
+@dataclass(eq=False)
+class Loop(Block):
+    counter: Counter
+
+    def indices(self) -> Iterator[Int]:
+        return iter([self.counter.stop])
+
+
+@dataclass(eq=False)
+class When(Block):
+    condition: Value
+
+
+def walk(
+    body: list[Instruction], within: tuple[Block, ...] = ()
+) -> Iterator[tuple[Instruction, tuple[Block, ...]]]:
+    """Every instruction in order, with the blocks around it."""
+    for instruction in body:
+        yield instruction, within
+        if isinstance(instruction, Block):
+            yield from walk(instruction.body, (*within, instruction))
+
+
+@dataclass(eq=False)
+class Program:
+    """Its argument record is an address for each parameter, then a word for each variable.
+
+    Programs are equal when they print alike.
+    """
+
+    name: str
+    parameters: list[Parameter]
+    grid: list[Counter]  # the last one varies fastest
+    body: list[Instruction]
+    text: str = field(default="", repr=False)
+    variables: list[Variable] = field(default_factory=list)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.text == other.text
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def tasks(self) -> Int:
+        return integers.product(counter.stop for counter in self.grid)
+
+    @cached_property
+    def accesses(self) -> list[tuple[int, Region, bool]]:
+        """For each distinct load and store: the parameter's number, the region, and if it writes."""
+        found = {}
+        for access, _ in walk(self.body):
+            if isinstance(access, Load | Store):
+                dtype = access.dtype if isinstance(access, Load) else access.value.dtype
+                region = Region.at(access.address, dtype.itemsize)
+                found[access.parameter.number, region, isinstance(access, Store)] = None
+        return list(found)
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        return tuple(sorted({number for number, _, writes in self.accesses if writes}))
+
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(isinstance(instruction, Check) for instruction, _ in walk(self.body))
+
+
+def constant(value: dtypes.Number, dtype: DType) -> Constant:
+    return Constant((), dtype, dtypes.to_bits(value, dtype))

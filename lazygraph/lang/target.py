@@ -1,0 +1,69 @@
+"""What the compiler knows about a processor, and the tile sizes that suit it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Tile sizes, in elements. A triple is rows, columns and depth."""
+
+    map: int  # of one task of an elementwise or reducing kernel
+    fold: int  # of the reduced axis, in one trip of its loop
+    matmul: tuple[int, int, int]
+    matmul_half: tuple[int, int, int]
+    attention: tuple[int, int]  # queries, keys
+    attention_half: tuple[int, int]
+    attention_tasks: int  # the keys are split until there are about this many tasks
+    delta_columns: int
+
+
+CPU_TILES = Tiles(
+    map=8192,
+    fold=4096,
+    matmul=(192, 64, 1024),
+    matmul_half=(192, 64, 4096),
+    attention=(96, 64),
+    attention_half=(96, 64),
+    attention_tasks=1,
+    delta_columns=64,
+)
+GPU_TILES = Tiles(
+    map=1024,
+    fold=4096,
+    matmul=(64, 64, 16),
+    matmul_half=(64, 64, 16),
+    attention=(8, 16),
+    attention_half=(8, 16),
+    attention_tasks=32,
+    delta_columns=8,
+)
+TENSOR_CORE_TILES = Tiles(
+    map=1024,
+    fold=4096,
+    matmul=(64, 64, 16),
+    matmul_half=(128, 128, 32),
+    attention=(8, 16),
+    attention_half=(32, 16),
+    attention_tasks=64,
+    delta_columns=4,
+)
+HOPPER_TILES = replace(TENSOR_CORE_TILES, matmul_half=(128, 128, 64), attention_half=(64, 32))
+
+
+@dataclass(frozen=True)
+class Target:
+    tiles: Tiles
+    threads: int  # that share a task: 1 on a CPU, else the usual size of a work-group
+    vector: int  # 32-bit lanes in a vector register, or in the widest load
+    block: tuple[int, int]  # the rows and the vectors of `dot` that registers hold
+    alignment: int  # in bytes; kernels gain nothing from knowing of more
+    local_bytes: int = 0  # of memory that a work-group shares
+    shuffles: bool = False  # threads of a warp can exchange registers
+    mma: bool = False  # half-precision `dot` runs on matrix fragments
+
+    @property
+    def panel(self) -> int:
+        """How many columns of a packed weight lie side by side."""
+        return self.vector * self.block[1] if self.threads == 1 else 1

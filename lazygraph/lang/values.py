@@ -1,0 +1,247 @@
+"""The objects that a kernel's Python code computes with."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..errors import KernelError
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.integers import Expr, Int
+from ..ir.scalar import Math, Operators, signature
+from ..ir.symbol import LIMIT, Symbol, unwrap, wrap
+from ..ir.view import View
+from . import program
+from .builder import builder
+from .program import Axes, Value, axes_of, union
+
+_INDEX_ARITHMETIC: dict[Math, Callable[..., Any]] = {
+    Math.NEG: operator.neg,
+    Math.ADD: operator.add,
+    Math.SUB: operator.sub,
+    Math.MUL: operator.mul,
+    Math.MIN: integers.minimum,
+    Math.MAX: integers.maximum,
+    Math.FLOORDIV: operator.floordiv,
+    Math.MOD: operator.mod,
+}
+
+
+class Tile(Operators):
+    """A value inside a kernel. It has an element for each position along each of its axes."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+
+    @property
+    def value(self) -> Value:
+        return self._value
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    def _apply(self, op: Math, *operands: Any) -> Any:
+        return apply(op, *operands)
+
+    def astype(self, dtype: Any) -> Tile:
+        return Tile(as_value(self, dtypes.as_dtype(dtype)))
+
+    def bitcast(self, dtype: Any) -> Tile:
+        dtype, value = dtypes.as_dtype(dtype), self.value
+        if dtype.itemsize != value.dtype.itemsize or dtypes.bool_ in (dtype, value.dtype):
+            raise KernelError(f"bitcast: {value.dtype} and {dtype} are not numbers of one size")
+        return emit(program.Apply(value.axes, dtype, Math.BITCAST, (value,)))
+
+    def __bool__(self) -> NoReturn:
+        raise KernelError("a tile has no value while tracing; use lang.where or lang.when")
+
+
+class Index(Tile):
+    """An integer tile that the compiler can reason about, and so load whole vectors with."""
+
+    def __init__(self, index: Int) -> None:
+        self.index = index
+
+    @property
+    def value(self) -> Value:
+        return builder().add(program.Position(axes_of(self.index), dtypes.int64, self.index))
+
+    @property
+    def dtype(self) -> DType:
+        return dtypes.int64
+
+
+class Carry(Tile):
+    """A tile that keeps what it is set to, from one trip round a loop to the next."""
+
+    def __init__(self, cell: program.Cell) -> None:
+        self._cell = cell
+
+    @property
+    def value(self) -> Value:
+        return builder().add(program.Current(self._cell.axes, self._cell.dtype, self._cell))
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.dtype
+
+    def set(self, new: Any) -> Carry:
+        if dtypes.promote(kind_of(new), self.dtype) != self.dtype:
+            raise KernelError(f"set: a carry of {self.dtype} cannot hold {kind_of(new)}; cast it")
+        value = as_value(new, self.dtype)
+        if not set(value.axes) <= set(self._cell.axes):
+            raise KernelError("set: the value has an axis that the carry was not created with")
+        builder().add(program.Assign(self._cell.axes, self._cell, value))
+        return self
+
+    def __iadd__(self, other: Any) -> Carry:
+        return self.set(self + other)
+
+    def __isub__(self, other: Any) -> Carry:
+        return self.set(self - other)
+
+    def __imul__(self, other: Any) -> Carry:
+        return self.set(self * other)
+
+
+def emit(value: Value) -> Tile:
+    return Tile(builder().add(value))
+
+
+def kind_of(operand: Any) -> DType | type:
+    if isinstance(operand, Index | Symbol | Expr):
+        return int
+    if isinstance(operand, Tile):
+        return operand.dtype
+    if isinstance(operand, np.generic):
+        operand = operand.item()
+    if not isinstance(operand, bool | int | float):
+        hint = "; index it to load a tile" if isinstance(operand, Reference) else ""
+        raise KernelError(f"expected a tile or a number, got {type(operand).__name__}{hint}")
+    return type(operand)
+
+
+def as_value(operand: Any, dtype: DType | None = None) -> Value:
+    dtype = dtypes.promote(kind_of(operand)) if dtype is None else dtype
+    if isinstance(operand, Symbol | Expr):
+        operand = Index(unwrap(operand))
+    if not isinstance(operand, Tile):
+        return program.constant(operand, dtype)
+    value = operand.value
+    if value.dtype == dtype:
+        return value
+    return builder().add(program.Apply(value.axes, dtype, Math.CAST, (value,)))
+
+
+def as_index(operand: Any) -> Int:
+    if isinstance(operand, Index):
+        return operand.index
+    if not isinstance(operand, Tile):
+        return unwrap(operand)
+    if operand.dtype not in dtypes.INTEGERS:
+        raise KernelError(f"an index must be an integer, got {operand.dtype}")
+    least, greatest = dtypes.limits(operand.dtype)  # no tensor reaches LIMIT, so checks remain
+    return program.Computed(operand.value, max(least, -LIMIT), min(greatest, LIMIT) + 1).expr
+
+
+def holds(index: Int) -> Tile:
+    """Whether `index >= 0`."""
+    return emit(program.Holds(axes_of(index), dtypes.bool_, index))
+
+
+def apply(op: Math, *operands: Any) -> Tile:
+    kinds = [kind_of(operand) for operand in operands]
+    if all(kind is int for kind in kinds):
+        indices = [as_index(operand) for operand in operands]
+        if op in (Math.LT, Math.LE):
+            return holds(indices[1] - indices[0] - (op is Math.LT))
+        divides = op in (Math.FLOORDIV, Math.MOD)
+        if op in _INDEX_ARITHMETIC and not (divides and integers.least(indices[1]) < 1):
+            return Index(_INDEX_ARITHMETIC[op](*indices))
+    if any(isinstance(operand, Index | Symbol | Expr) for operand in operands):
+        # A position adapts to floats, but must not wrap round in a narrow integer.
+        narrow = any(kind in dtypes.SIGNED or kind in dtypes.UNSIGNED for kind in kinds)
+        kinds = [dtypes.int64 if narrow and kind is int else kind for kind in kinds]
+    inputs, result = signature(op, *kinds)
+    values = tuple(as_value(operand, dtype) for operand, dtype in zip(operands, inputs))
+    return emit(program.Apply(union(value.axes for value in values), result, op, values))
+
+
+def load(
+    parameter: program.Parameter, dtype: DType, address: Int, mask: Tile | None, axes: Axes = ()
+) -> Tile:
+    """Load with no check of the address. `axes` may add some that the address does not vary on."""
+    condition = None if mask is None else as_value(mask, dtypes.bool_)
+    axes = union([axes, axes_of(address), condition.axes if condition else ()])
+    return emit(program.Load(axes, dtype, parameter, address, condition))
+
+
+def store(
+    parameter: program.Parameter, address: Int, value: Value, mask: Tile | None, axes: Axes = ()
+) -> None:
+    """Store with no check of the address."""
+    condition = None if mask is None else as_value(mask, dtypes.bool_)
+    axes = union([axes, axes_of(address)])
+    if not set(union([value.axes, condition.axes if condition else ()])) <= set(axes):
+        raise KernelError("store: the value has an axis that the index lacks; reduce it first")
+    builder().add(program.Store(axes, parameter, address, condition, value))
+
+
+def check(condition: Tile) -> None:
+    value = condition.value
+    builder().add(program.Check(value.axes, value))
+
+
+class Reference:
+    """A tensor argument of a kernel. Indexing it loads a tile; assigning to it stores one."""
+
+    def __init__(self, name: str, parameter: program.Parameter, view: View, dtype: DType) -> None:
+        self._name, self._parameter, self._view = name, parameter, view
+        self.dtype = dtype
+        self.shape = tuple(map(wrap, view.shape))
+        self.ndim = len(view.shape)
+
+    def _locate(self, key: tuple[Any, ...], mask: Tile | None) -> tuple[Int, Tile | None, Axes]:
+        """The address, the mask narrowed to what is in range, and the axes. The rest is an error."""
+        if len(key) != self.ndim or any(isinstance(at, slice) or at is None for at in key):
+            raise KernelError(
+                f"{self._name} has {self.ndim} dimensions and takes an integer or a tile for each"
+            )
+        index = [as_index(at) for at in key]
+        tests = []
+        for axis, size in enumerate(self._view.shape):
+            at = index[axis]
+            if isinstance(at, int) and at < 0:
+                at = index[axis] = at + size
+            if not integers.is_nonnegative(at):
+                tests.append(holds(at))
+            if not integers.is_nonnegative(size - 1 - at):
+                tests.append(holds(size - 1 - at))
+        if tests:
+            inside = reduce(operator.and_, tests)
+            check(inside if mask is None else inside | ~mask)
+            mask = inside if mask is None else inside & mask
+        return self._view.address(index), mask, union(map(axes_of, index))
+
+    def load(self, *key: Any, mask: Tile | None = None) -> Tile:
+        """Like indexing, but gives zero, and reads nothing, where `mask` is false."""
+        return load(self._parameter, self.dtype, *self._locate(key, mask))
+
+    def store(self, *key: Any, value: Any, mask: Tile | None = None) -> None:
+        """Like assignment, but writes nothing where `mask` is false."""
+        address, mask, axes = self._locate(key, mask)
+        store(self._parameter, address, as_value(value, self.dtype), mask, axes)
+
+    def __getitem__(self, key: Any) -> Tile:
+        return self.load(*key) if isinstance(key, tuple) else self.load(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.store(*key if isinstance(key, tuple) else (key,), value=value)

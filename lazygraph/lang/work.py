@@ -1,0 +1,80 @@
+"""How many bytes a run of a tile program moves, and how much arithmetic it does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ..ir import dtypes, integers
+from ..ir.integers import Int, Ranged
+from ..ir.scalar import Math
+from .program import Apply, Axis, Counter, Dot, Load, Loop, Program, Reduce, Store, union, walk
+
+
+class _Typical(dict[Any, int]):
+    """The variables' values, with each counter half way along. Exact for sums over triangles."""
+
+    def __missing__(self, atom: Ranged) -> int:
+        start, stop = (integers.evaluate(end, self) for end in (atom.start, atom.stop))
+        return (start + stop - 1) // 2 if isinstance(atom, Counter) else start
+
+    def count(self, atom: Ranged) -> float:
+        count = max(integers.evaluate(atom.stop - atom.start, self), 0)
+        if not isinstance(atom, Axis):
+            return count
+        # The mean over the trips, or tasks, of which the last may be short.
+        owner = next(
+            (a for a in reversed(list(integers.terms(atom.start))) if isinstance(a, Counter)), None
+        )
+        if owner is None or integers.terms(atom.start)[owner] != atom.extent:
+            return min(count, atom.extent)
+        whole = integers.evaluate(atom.stop - atom.start + owner.expr * atom.extent, self)
+        return min(max(whole, 0) / max(self.count(owner), 1), atom.extent)
+
+    def points(self, atoms: Any) -> float:
+        total = 1.0
+        for atom in atoms:
+            total *= self.count(atom)
+        return total
+
+
+def _ranges(index: Int) -> Iterator[Any]:
+    """The axes and counters that an address varies with."""
+    for atom in integers.leaves(index):
+        if isinstance(atom, Counter | Axis):
+            yield atom
+            yield from _ranges(atom.start)
+        elif isinstance(atom, Ranged):
+            for axis in atom.value.axes:  # type: ignore[attr-defined]
+                yield from _ranges(axis.expr)
+
+
+def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
+    """Bytes, counting each element once however many tasks load it, and floating-point operations."""
+    typical = _Typical(zip(program.variables, scalars))
+    moved: dict[tuple[int, bool], float] = defaultdict(float)
+    flops = 0.0
+    for instruction, within in walk(program.body):
+        trips = [*program.grid, *(block.counter for block in within if isinstance(block, Loop))]
+        if isinstance(instruction, Load | Store):
+            dtype = instruction.dtype if isinstance(instruction, Load) else instruction.value.dtype
+            key = instruction.parameter.number, isinstance(instruction, Store)
+            moved[key] = max(
+                moved[key], typical.points(set(_ranges(instruction.address))) * dtype.itemsize
+            )
+        elif isinstance(instruction, Dot):
+            flops += 2 * typical.points([*trips, *instruction.axes, instruction.depth])
+        elif isinstance(instruction, Reduce) and instruction.dtype in dtypes.FLOATS:
+            flops += typical.points([*trips, *union([instruction.axes, instruction.over])])
+        elif isinstance(instruction, Apply) and instruction.dtype in dtypes.FLOATS:
+            weight = {Math.CAST: 0, Math.BITCAST: 0, Math.WHERE: 0, Math.FMA: 2}.get(
+                instruction.op, 1
+            )
+            flops += weight * typical.points([*trips, *instruction.axes])
+    nbytes = 0.0
+    for (number, writes), amount in moved.items():
+        nbytes += min(
+            amount, sum(r.nbytes for n, r, w in program.accesses if (n, w) == (number, writes))
+        )
+    return round(nbytes), round(flops)

@@ -1,0 +1,161 @@
+"""What every device has: buffers carved out of a few slabs, and compiled kernels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen.emitter import Code, Emitter
+from ..codegen.lower import lower
+from ..lang.program import Program
+from ..lang.target import Target
+from ..schedule.freelist import FreeList, padded
+from ..settings import settings
+from .cache import Recent
+
+_SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
+
+
+@dataclass(eq=False)
+class Slab:
+    memory: Any
+    address: int
+    free: FreeList
+
+
+class Fault(NamedTuple):
+    """Why a buffer's contents are not the program's."""
+
+    message: str
+    lasting: bool  # otherwise a write was skipped, and the buffer is usable once that is reported
+
+
+class Buffer:
+    __slots__ = ("address", "device", "fault", "nbytes", "offset", "slab")
+
+    def __init__(self, device: Device, slab: Slab, offset: int, nbytes: int) -> None:
+        self.device, self.slab, self.offset, self.nbytes = device, slab, offset, nbytes
+        self.address = slab.address + offset
+        self.fault: Fault | None = None
+
+    def __del__(self) -> None:
+        # This can run in the middle of an allocation, so it only leaves a note for the next one.
+        self.device.released.append((self.slab, self.offset, self.nbytes))
+
+
+@dataclass
+class Kernel:
+    code: Code
+    handle: Any
+    entry: int = 0  # the address of its function, on a CPU
+
+
+class Launch(NamedTuple):
+    """One row of a table: these words, then the kernel's argument record."""
+
+    entry: int
+    tasks: int
+    waits: int  # 1 if all earlier rows must be done before this one starts
+    words: int  # in the record
+
+
+HEADER = len(Launch._fields)
+
+
+class Device(ABC):
+    name: str
+    description: str
+    target: Target
+    memory: int  # bytes
+
+    def __init__(self) -> None:
+        self.slabs: list[Slab] = []
+        self.released: deque[tuple[Slab, int, int]] = deque()
+        self._kernels: Recent[Kernel] = Recent(2048)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Work runs in the order that it was queued, so memory can be reused as soon as it is freed."""
+        while self.released:
+            slab, offset, size = self.released.pop()
+            slab.free.give(offset, padded(size))
+            if not slab.free.used:
+                self.drop_empty_slabs(_SPARE_BYTES)
+        for slab in self.slabs:
+            if (start := slab.free.take(padded(nbytes))) is not None:
+                break
+        else:
+            self.drop_empty_slabs(0)
+            used = sum(slab.free.used for slab in self.slabs)
+            new = self.new_slab(padded(nbytes)) if used + nbytes <= self.memory else None
+            if new is None:
+                raise MemoryError(
+                    f"cannot allocate {nbytes:,} bytes on {self}, "
+                    f"which has {self.memory:,} with {used:,} in use"
+                )
+            self.slabs.append(slab := new)
+            start = slab.free.take(padded(nbytes))
+        buffer = Buffer(self, slab, start or 0, nbytes)
+        if settings.poison:
+            self.upload(buffer, np.full(nbytes, 0xFF, np.uint8))
+        return buffer
+
+    def drop_empty_slabs(self, spare: int) -> None:
+        for slab in [slab for slab in self.slabs if not slab.free.used]:
+            spare -= slab.free.size
+            if spare < 0:
+                self.slabs.remove(slab)
+
+    def kernel(self, program: Program) -> Kernel:
+        return self._kernels.get(program, lambda: self.load(self.lower(program)))
+
+    def lower(self, program: Program) -> Code:
+        code = lower(program, self.target, self.emitter())
+        if settings.debug >= 2:
+            print(program.text, code.source, sep="\n")
+        return code
+
+    @abstractmethod
+    def emitter(self) -> Emitter: ...
+
+    @abstractmethod
+    def load(self, code: Code) -> Kernel: ...
+
+    @abstractmethod
+    def new_slab(self, nbytes: int) -> Slab | None:
+        """One of at least this size, or None if there is no room."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        """The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        """Bytes that stay as they are only until the device next runs something."""
+
+    @abstractmethod
+    def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
+        """Run a table with a row for each kernel. If `checked`, give the rows that set their error word."""
+
+    @abstractmethod
+    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:
+        """Like a checked `run`, and also give each row's seconds."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+def rows(table: list[int]) -> list[tuple[int, int]]:
+    """Where each row of a table starts, and its number of tasks."""
+    found, at = [], 0
+    while at < len(table):
+        found.append((at, table[at + 1]))
+        at += HEADER + table[at + HEADER - 1]
+    return found

@@ -1,0 +1,46 @@
+"""From a device's name to the device, which is opened at first use."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any
+
+from ..errors import DeviceError
+from ..settings import settings
+from .device import Device
+
+
+def get_device(name: Any = None) -> Device:
+    """ "cpu", "opencl" for the best OpenCL device, or "opencl:N". None is the default device."""
+    if isinstance(name, Device):
+        return name
+    name = settings.device if name is None else name
+    if not isinstance(name, str):
+        raise TypeError(f"a device is named by a string, not by {type(name).__name__}")
+    return _open("opencl:0" if name == "opencl" else name)
+
+
+@cache
+def _open(name: str) -> Device:
+    if name == "cpu":
+        from .cpu import CPU
+
+        return CPU()
+    if not re.fullmatch(r"opencl:(0|[1-9][0-9]*)", name):
+        raise DeviceError(f"unknown device {name!r}: expected 'cpu', 'opencl' or 'opencl:N'")
+    from .opencl import OpenCL, find_devices
+
+    found, number = find_devices(), int(name.partition(":")[2])
+    if not found:
+        raise DeviceError("no OpenCL device was found: install your GPU's OpenCL driver, or PoCL")
+    if number >= len(found):
+        raise DeviceError(f"there is no {name}: the last OpenCL device is opencl:{len(found) - 1}")
+    return OpenCL("opencl" if number == 0 else name, found[number])
+
+
+def best_device() -> Device:
+    """A GPU if there is one, else the CPU."""
+    from .opencl import find_devices, is_gpu
+
+    return get_device("opencl" if any(map(is_gpu, find_devices())) else "cpu")

@@ -1,0 +1,38 @@
+"""From a frozen graph to kernels, their order and their memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ..settings import settings
+from .dependencies import find_dependencies
+from .fuse import fuse
+from .graph import Graph
+from .memory import plan_memory
+from .steps import Slot, Step, make_steps
+from .verify import verify
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+_MAX_VERIFIED = 1000  # steps; the verifier compares every pair
+
+
+@dataclass
+class Schedule:
+    steps: list[Step]
+    slots: list[Slot]
+    slot_of: dict[int, int]
+    dependencies: nx.DiGraph[int]
+    arenas: dict[Any, int]  # bytes, for each device
+
+
+def schedule(graph: Graph) -> Schedule:
+    fusion = fuse(graph)
+    made = make_steps(graph, fusion)
+    dependencies = find_dependencies(made)
+    arenas = plan_memory(made, dependencies, reuse=settings.planner)
+    if settings.verify and len(made.steps) <= _MAX_VERIFIED:
+        verify(graph, made, dependencies)
+    return Schedule(made.steps, made.slots, made.slot_of, dependencies, arenas)

@@ -1,0 +1,161 @@
+"""Write out the formula of one fused kernel.
+
+Needs: a graph, the nodes that have buffers, and a root. Leaves: a formula, with what it is run on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..codegen.formula import Choose, Compute, Count, Fold, Formula, Literal, Lookup, Read, Term
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.integers import Atom, Compound, Int, Variable
+from ..ir.scalar import Math
+from ..ir.uop import Op
+from .graph import Graph
+from .uses import Use, Within, domain_of, folded, lookups, parts, sources
+
+Pointer = tuple[int, int]  # a buffer's number, and a byte offset
+_NAMED = {Op.MATMUL: "matmul", Op.GATHER: "gather", Op.CONCAT: "concat", Op.STORE: "store"}
+_FOLDS = {Math.ADD: "sum", Math.MUL: "prod", Math.MAX: "max", Math.MIN: "min"}
+
+
+@dataclass
+class Fused:
+    formula: Formula
+    pointers: list[Pointer]
+    constants: dict[Variable, int] = field(default_factory=dict)
+    states: set[int] = field(default_factory=set)  # the nodes that it reads from memory
+
+
+class FormulaWriter:
+    def __init__(
+        self, graph: Graph, stored: set[int], slot: Callable[[int], int], root: int
+    ) -> None:
+        self.graph, self.stored, self.slot, self.root = graph, stored, slot, root
+        self.terms: dict[Term, int] = {}
+        self.known: dict[tuple[int, Use], int] = {}
+        self.variables: dict[Atom, Variable] = {}  # of folds and lookups, numbered as they come
+        self.pointers: dict[Pointer, int] = {}
+        self.constants: dict[Variable, int] = {}
+        self.states: set[int] = set()
+        self.names: dict[str, None] = {}
+
+    def write(self, into: int | None = None) -> Fused:
+        """With `into`, a STORE's value goes to that buffer, and not to its target."""
+        node = self.graph[self.root]
+        domain, use, address = domain_of(self.graph, self.root)
+        is_store = node.op is Op.STORE
+        dtype = self.graph[node.src[1]].dtype if is_store else node.dtype
+        if into is None:
+            _, address = self._pointer(
+                self.slot(node.src[0] if is_store else self.root), address, dtype
+            )
+        else:
+            _, address = self._pointer(into, use.position, dtype)
+        result = self.term(node.src[1], use) if is_store else self._compute(self.root, use)
+        self.names.update({"store": None} if is_store else {})
+        formula = Formula(
+            "_".join(list(self.names)[-4:]) or "copy",
+            tuple(domain),
+            tuple(self.terms),
+            result,
+            address,
+            tuple(math.gcd(offset, 16) for _, offset in self.pointers),
+        )
+        return Fused(formula, list(self.pointers), self.constants, self.states)
+
+    def _pointer(self, slot: int, address: Int, dtype: DType) -> tuple[int, Int]:
+        """A constant offset moves into the pointer, so that one kernel serves every slice."""
+        offset = max(integers.constant(address), 0)
+        key = (slot, offset * dtype.itemsize)
+        return self.pointers.setdefault(key, len(self.pointers)), address - offset
+
+    def _index(self, index: Int) -> Int:
+        def resolve(atom: Atom) -> Int | None:
+            if atom in self.variables:
+                return self.variables[atom].expr
+            narrowed = isinstance(atom, Compound) and isinstance(atom.function, Within)
+            return self._index(atom.left) if narrowed and isinstance(atom, Compound) else None
+
+        return integers.substitute(index, resolve)
+
+    def _fresh(self, atom: Atom) -> Variable:
+        self.variables[atom] = Variable(
+            f"k{len(self.terms)}_{len(self.variables)}", 0, atom.greatest
+        )
+        return self.variables[atom]
+
+    def _add(self, term: Term) -> int:
+        return self.terms.setdefault(term.map(self._index), len(self.terms))
+
+    def term(self, number: int, use: Use) -> int:
+        if (number, use) not in self.known:
+            stored = number in self.stored
+            dtype = self.graph[number].dtype
+            self.known[number, use] = (
+                self._read(number, use, dtype) if stored else self._compute(number, use)
+            )
+        return self.known[number, use]
+
+    def _read(self, number: int, use: Use, dtype: DType) -> int:
+        self.states.add(number)
+        parameter, address = self._pointer(self.slot(number), self._index(use.position), dtype)
+        return self._add(Read(dtype, (), address, use.guards, parameter=parameter))
+
+    def _compute(self, number: int, use: Use) -> int:
+        node = self.graph[number]
+        result = self._compute_node(number, use)
+        if node.op in _NAMED or node.op is Op.REDUCE:
+            self.names[_NAMED.get(node.op) or _FOLDS[node.arg.op]] = None
+        elif node.op is Op.MATH and node.arg is not Math.CAST:
+            self.names[node.arg.name.lower()] = None
+        return result
+
+    def _compute_node(self, number: int, use: Use) -> int:
+        graph, node = self.graph, self.graph[number]
+        inputs = sources(graph, number, use)
+        match node.op:
+            case Op.CONST:
+                return self._constant(node.arg, node.dtype)
+            case Op.ARANGE:
+                return self._add(
+                    Count(node.dtype, (), node.arg.start + use.position * node.arg.step)
+                )
+            case Op.VIEW if node.dtype != graph[node.src[0]].dtype:
+                return self._read(*inputs[0], node.dtype)
+            case Op.MATH:
+                operands = [self.term(*source) for source in inputs]
+                right = graph[node.src[-1]]
+                if node.arg in (Math.FLOORDIV, Math.MOD) and right.op is Op.CONST:
+                    operands[1] = self._add(
+                        Literal(right.dtype, bits=right.arg)
+                    )  # becomes a multiply
+                return self._add(Compute(node.dtype, tuple(operands), op=node.arg))
+            case Op.REDUCE | Op.MATMUL:
+                counter, size = folded(graph, number)
+                variable, op = self._fresh(counter), node.arg.op if node.arg else Math.ADD
+                factors = tuple(self.term(*source) for source in inputs)
+                return self._add(Fold(node.dtype, factors, size, op=op, variable=variable))
+            case Op.CONCAT:
+                *earlier, (last, inner, _) = parts(graph, number, use) or [(node.src[0], Use(0), 0)]
+                result = self.term(last, inner)
+                for source, inner, test in reversed(earlier):
+                    result = self._add(Choose(node.dtype, (self.term(source, inner), result), test))
+                return result
+            case Op.GATHER:
+                sizes = graph[node.src[0]].shape
+                for atom, size, index in zip(lookups(graph, number, use), sizes, inputs[1:]):
+                    value = (self.term(*index),)
+                    self._add(
+                        Lookup(dtypes.int64, value, size, use.guards, variable=self._fresh(atom))
+                    )
+        return self.term(*inputs[0])
+
+    def _constant(self, bits: int, dtype: DType) -> int:
+        variable = Variable(f"c{len(self.constants)}", 0, 0)
+        self.constants[variable] = bits - (bits >> 63 << 64)
+        return self._add(Literal(dtype, bits=variable))

@@ -1,0 +1,202 @@
+"""Decide which nodes get a buffer. Every other node is computed inside the kernels that use it.
+
+Needs: a graph. Leaves: the kernels' roots in an order that is legal, and which buffers must outlive
+the run.
+
+The order comes from the program's own. A kernel's *epoch* is the last write that it depends on. It
+can read a state only if that state is replaced after its epoch, and then it is put before the write
+that replaces it. A node that would be read too late gets a buffer, so no cycle can form.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..ir.integers import Atom, Variable, greatest, is_linear, leaves
+from ..ir.scalar import COSTLY, Math
+from ..ir.uop import EFFECTS, Op
+from ..ir.view import unravel
+from .graph import Graph, Node, Role, replacements
+from .uses import Use, domain_of, folded, sources
+
+MAX_ROW = 1 << 15  # the longest reduction, or row around one, that a single task takes on
+_MAX_DEPTH = 48  # of nodes in a kernel
+_MAX_COPIES = 4  # of one node in a kernel
+_MAX_PRODUCTS = 3  # in a kernel
+_CHEAP = 3  # this many simple operations cost less than a trip through memory
+
+_GIVEN = frozenset({Op.BUFFER, Op.EMPTY, Op.AFTER, Op.TRANSFER, Op.CALL, Op.ORDER})
+_FREE = frozenset({Op.VIEW, Op.COPY, Op.CONST, Op.ARANGE})
+
+
+@dataclass
+class Fusion:
+    stored: set[int]  # the nodes that have a buffer, and the effects
+    order: list[int]  # of those
+    kept: set[int]  # those that are needed after the run
+
+
+@dataclass
+class _Kernel:
+    domain: list[tuple[Variable, int]]
+    rows: int | None = None  # how many leading dimensions its reductions depend on
+    products: int = 0
+
+
+@dataclass
+class _Demand:
+    """What the kernels ask of one node."""
+
+    uses: dict[tuple[int, Use], frozenset[Atom]] = field(
+        default_factory=dict
+    )  # the folds around each
+    depth: int = 0
+    is_operand: bool = False  # of a product or a gather, which read elements many times or few
+
+
+def fuse(graph: Graph) -> Fusion:
+    return _Fuser(graph).run()
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.replaced = replacements(graph)
+        self.stored = set(self.replaced)
+        for number, node in enumerate(graph):
+            if (
+                node.op in _GIVEN
+                or node.op in (Op.STORE, Op.CONTIGUOUS)
+                or node.role is Role.OUTPUT
+            ):
+                self.stored.add(number)
+            if node.op in _GIVEN or (node.op is Op.VIEW and node.dtype != graph[node.src[0]].dtype):
+                self.stored.update(node.src)
+
+        self.epoch: list[int] = []
+        self.expiry: list[float] = []  # the first write that changes what it would read if inlined
+        self.cost: list[float] = []
+        for number, node in enumerate(graph):
+            epoch = (
+                number if node.op in EFFECTS else max((self.epoch[s] for s in node.src), default=-1)
+            )
+            inlined = () if number in self.stored else node.src
+            later = (self.expiry[s] for s in inlined if self.expiry[s] > epoch)
+            self.epoch.append(epoch)
+            self.expiry.append(self.replaced.get(number, min(later, default=math.inf)))
+            self.cost.append(
+                0 if number in self.stored else _cost(node) + sum(self.cost[s] for s in inlined)
+            )
+        self.kernels: dict[int, _Kernel] = {}
+        self.demands: dict[int, _Demand] = defaultdict(_Demand)
+
+    def run(self) -> Fusion:
+        graph = self.graph
+        deadline = list(range(len(graph)))
+        needed = {number for number, node in enumerate(graph) if node.role is not Role.INNER}
+        for number in reversed(range(len(graph))):
+            node, demand = graph[number], self.demands.pop(number, _Demand())
+            if number not in self.stored and demand.uses and not self._inlines(number, demand):
+                self.stored.add(number)
+            if number not in self.stored:
+                self._pass_down(number, demand)
+                needed.update(node.src if number in needed else ())
+                continue
+            for kernel, _ in demand.uses:
+                deadline[kernel] = min(deadline[kernel], self.replaced.get(number, len(graph)))
+            if node.op not in _GIVEN:
+                self._start_kernel(number)
+
+        for number in reversed(range(len(graph))):
+            for source in graph[number].src:
+                deadline[source] = min(deadline[source], deadline[number])
+        order = sorted(self.stored, key=lambda number: (deadline[number], number))
+        return Fusion(self.stored, order, (self.stored & needed) - set(self.replaced))
+
+    def _start_kernel(self, root: int) -> None:
+        domain, use, _ = domain_of(self.graph, root)
+        self.kernels[root] = _Kernel([(variable, greatest(size)) for variable, size in domain])
+        node, demand = self.graph[root], _Demand({(root, use): frozenset()})
+        if node.op is Op.STORE:
+            wanted = self.demands[node.src[1]]
+            wanted.uses |= demand.uses
+            return
+        if node.op in (Op.REDUCE, Op.MATMUL):
+            self._admits_fold(root, root, use)
+        self._pass_down(root, demand)
+
+    def _pass_down(self, number: int, demand: _Demand) -> None:
+        node = self.graph[number]
+        own = {folded(self.graph, number)[0]} if node.op in (Op.REDUCE, Op.MATMUL) else set()
+        for (kernel, use), loops in demand.uses.items():
+            for at, (source, inner) in enumerate(sources(self.graph, number, use)):
+                wanted = self.demands[source]
+                wanted.uses[kernel, inner] = wanted.uses.get((kernel, inner), loops) | loops | own
+                wanted.depth = max(wanted.depth, demand.depth + 1)
+                wanted.is_operand |= (
+                    demand.is_operand or node.op is Op.MATMUL or (node.op is Op.GATHER and at == 0)
+                )
+
+    def _inlines(self, number: int, demand: _Demand) -> bool:
+        node, kernels = self.graph[number], {kernel for kernel, _ in demand.uses}
+        if not node.src:
+            return True
+        late = any(
+            self.expiry[number] <= self.epoch[k] and self.expiry[number] != k for k in kernels
+        )
+        if late or demand.depth > _MAX_DEPTH:
+            return False
+        if node.op in _FREE:
+            return True
+        if demand.is_operand:
+            return (
+                node.arg is Math.CAST
+                and node.dtype.itemsize > self.graph[node.src[0]].dtype.itemsize
+            )
+        if self.cost[number] <= _CHEAP:
+            return True
+        if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
+            return False
+        if node.op in (Op.REDUCE, Op.MATMUL):
+            (kernel, use), loops = next(iter(demand.uses.items()))
+            nested = not loops.isdisjoint(leaves(use.position))
+            return len(demand.uses) == 1 and not nested and self._admits_fold(number, kernel, use)
+        return all(self._is_computed_once(*key, loops) for key, loops in demand.uses.items())
+
+    def _rows(self, kernel: int, use: Use) -> int | None:
+        """The number of leading dimensions that a use depends on, if it skips none of them."""
+        variables = set(leaves(use.position))
+        present = [variable in variables for variable, _ in self.kernels[kernel].domain]
+        return sum(present) if all(present[: sum(present)]) else None
+
+    def _is_computed_once(self, kernel: int, use: Use, loops: frozenset[Atom]) -> bool:
+        """Tiles broadcast, so a value for each row is not recomputed for each column."""
+        rows, state = self._rows(kernel, use), self.kernels[kernel]
+        if loops.isdisjoint(leaves(use.position)):
+            return rows is not None
+        return rows is not None and rows >= (state.rows or 0)
+
+    def _admits_fold(self, number: int, kernel: int, use: Use) -> bool:
+        node, state, rows = self.graph[number], self.kernels[kernel], self._rows(kernel, use)
+        if rows is None or use.guards or not all(map(is_linear, unravel(use.position, node.shape))):
+            return False
+        if node.op is Op.MATMUL:
+            admitted = (
+                rows == len(state.domain) and state.rows is None and state.products < _MAX_PRODUCTS
+            )
+            state.products += admitted
+            return admitted
+        columns = math.prod(size for _, size in state.domain[rows:])
+        too_long = columns > 1 and max(columns, greatest(folded(self.graph, number)[1])) > MAX_ROW
+        if state.products or state.rows not in (None, rows) or too_long:
+            return False
+        state.rows = rows
+        return True
+
+
+def _cost(node: Node) -> float:
+    if node.op in _FREE:
+        return 0
+    return 1 if node.op is Op.MATH and node.arg not in COSTLY else math.inf

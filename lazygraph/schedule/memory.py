@@ -1,0 +1,82 @@
+"""Let temporaries share an arena by lifetime.
+
+Needs: steps and their dependencies. Leaves: an offset for each temporary slot, the size of each
+device's arena, and the edges that keep reuse safe in every order that the graph allows.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from .dependencies import add_edge
+from .freelist import FreeList, padded
+from .steps import Steps
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+_UNBOUNDED = 1 << 62
+
+
+class _Tenants:
+    """The slot that last had each byte of an arena."""
+
+    def __init__(self) -> None:
+        self.starts, self.slots = [0], [-1]
+
+    def replace(self, start: int, stop: int, slot: int) -> set[int]:
+        first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop)
+        evicted = set(self.slots[first:last]) - {-1}
+        low, high = bisect_left(self.starts, start), bisect_right(self.starts, stop)
+        self.slots[low:high] = [slot, self.slots[high - 1]]
+        self.starts[low:high] = [start, stop]
+        return evicted
+
+
+def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, int]:
+    users: dict[int, dict[int, bool]] = defaultdict(dict)  # for a slot: each step, and if it writes
+    for number, step in enumerate(made.steps):
+        written = {access.slot for access in step.accesses if access.writes}
+        for slot, _ in step.pointers:
+            if made.slots[slot].is_temporary:
+                users[slot][number] = slot in written
+
+    arenas: dict[Any, FreeList] = defaultdict(lambda: FreeList(_UNBOUNDED))
+    tenants: dict[Any, _Tenants] = defaultdict(_Tenants)
+    sizes: dict[Any, int] = defaultdict(int)
+    handovers = []
+    for number, step in enumerate(made.steps):
+        touched = {index: made.slots[index] for index, _ in step.pointers if index in users}
+        for index, slot in touched.items():
+            if slot.offset is None:
+                start = slot.offset = arenas[slot.device].take(padded(slot.nbytes)) or 0
+                stop = start + padded(slot.nbytes)
+                sizes[slot.device] = max(sizes[slot.device], stop)
+                handovers += [
+                    (old, index) for old in tenants[slot.device].replace(start, stop, index)
+                ]
+        for index, slot in touched.items():
+            if reuse and number == next(reversed(users[index])):
+                arenas[slot.device].give(slot.offset or 0, padded(slot.nbytes))
+    order_reuse(graph, handovers, users)
+    return dict(sizes)
+
+
+def order_reuse(
+    graph: nx.DiGraph[int], handovers: list[tuple[int, int]], users: dict[int, dict[int, bool]]
+) -> None:
+    """The last steps to use a slot precede the first to use the next one in its memory."""
+    last = {
+        slot: [n for n in steps if steps.keys().isdisjoint(graph.succ[n])]
+        for slot, steps in users.items()
+    }
+    first = {
+        slot: [n for n in steps if steps.keys().isdisjoint(graph.pred[n])]
+        for slot, steps in users.items()
+    }
+    for old, new in handovers:
+        for earlier in last[old]:
+            for later in first[new]:
+                add_edge(graph, earlier, later, "WAW" if users[old][earlier] else "WAR")

@@ -1,0 +1,158 @@
+"""Turn each kernel's root into a step: a tile program, its arguments, and what it really touches.
+
+Needs: a fusion. Leaves: steps in a legal order, and the buffers that they name, here called slots.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..codegen.formula import Formula, Read
+from ..codegen.schedules import tile_program
+from ..ir.dtypes import DType
+from ..ir.integers import Int
+from ..ir.region import Region
+from ..ir.uop import Op
+from ..ir.view import capacity
+from ..lang.program import Program
+from .formulas import FormulaWriter, Fused, Pointer
+from .fuse import Fusion
+from .graph import Graph
+from .uses import domain_of
+
+
+@dataclass
+class Slot:
+    device: Any
+    nbytes: int
+    given: int | None = None  # the BUFFER node that it is before the run
+    kept: int | None = None  # the node that it is after the run
+    offset: int | None = None  # in its device's arena, where the planner may put a temporary
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.given is None and self.kept is None
+
+
+class Access(NamedTuple):
+    slot: int
+    region: Region
+    writes: bool
+
+
+@dataclass
+class Step:
+    node: int
+    program: Program | None  # None for a copy between devices, from pointer 1 to pointer 0
+    pointers: list[Pointer]
+    scalars: list[Int]  # one for each of the program's variables
+    states: set[int]  # the nodes that it reads from memory
+    accesses: list[Access] = field(default_factory=list)
+    after: set[int] = field(default_factory=set)  # the steps that an explicit AFTER puts first
+
+    @property
+    def name(self) -> str:
+        return self.program.name if self.program else "transfer"
+
+
+@dataclass
+class Steps:
+    steps: list[Step]
+    slots: list[Slot]
+    slot_of: dict[int, int]  # for each node that has a buffer
+
+
+def make_steps(graph: Graph, fusion: Fusion) -> Steps:
+    made = Steps([], [], {})
+    for number in sorted(fusion.stored):
+        node = graph[number]
+        if node.op is Op.AFTER:
+            made.slot_of[number] = made.slot_of[node.src[0]]
+        elif node.op not in (Op.STORE, Op.CALL, Op.ORDER):
+            made.slot_of[number] = len(made.slots)
+            given = number if node.op is Op.BUFFER else None
+            made.slots.append(Slot(node.device, capacity(node.shape) * node.dtype.itemsize, given))
+        if number in fusion.kept and number in made.slot_of:
+            made.slots[made.slot_of[number]].kept = number
+
+    done_by: dict[int, set[int]] = {}  # the steps that finish a node
+    waits: dict[int, set[int]] = {}  # the same, for states that an ORDER has made
+    for number in fusion.order:
+        node, first = graph[number], len(made.steps)
+        for step in _steps_of(graph, fusion, made, number):
+            step.accesses = accesses_of(step, made)
+            states = step.states | set(node.src[:1] if node.op is Op.STORE else ())
+            step.after = set().union(*(waits.get(state, ()) for state in states))
+            made.steps.append(step)
+        done_by[number] = set(range(first, len(made.steps)))
+        if node.op is Op.ORDER:
+            done_by[number] = set().union(
+                *(done_by[s] for s in node.src[1:]), waits.get(node.src[0], ())
+            )
+        elif node.op is Op.AFTER:
+            done_by[number] = done_by[node.src[1]]
+            if graph[node.src[1]].op is Op.ORDER:
+                waits[number] = done_by[number]
+    return made
+
+
+def accesses_of(step: Step, made: Steps) -> list[Access]:
+    if step.program is None:
+        whole = Region(0, ((1, made.slots[step.pointers[0][0]].nbytes),))
+        return [Access(slot, whole, at == 0) for at, (slot, _) in enumerate(step.pointers)]
+    return [
+        Access(step.pointers[parameter][0], region.shifted(step.pointers[parameter][1]), writes)
+        for parameter, region, writes in step.program.accesses
+    ]
+
+
+def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[Step]:
+    node, slot = graph[number], made.slot_of.__getitem__
+    if node.op in (Op.BUFFER, Op.EMPTY, Op.AFTER, Op.ORDER):
+        return []
+    if node.op is Op.TRANSFER:
+        return [Step(number, None, [(slot(number), 0), (slot(node.src[0]), 0)], [], set(node.src))]
+    if node.op is Op.CALL:
+        program, offsets, scalars = node.arg
+        pointers = [(slot(source), offset) for source, offset in zip(node.src, offsets)]
+        return [Step(number, program, pointers, list(scalars), set(node.src))]
+
+    def step(fused: Fused) -> Step:
+        program = tile_program(fused.formula, node.device.target)
+        scalars: list[Int] = [fused.constants.get(v, v.expr) for v in program.variables]
+        return Step(number, program, fused.pointers, scalars, fused.states)
+
+    fused = FormulaWriter(graph, fusion.stored, slot, number).write()
+    if node.op is not Op.STORE or not _reads_what_it_overwrites(fused):
+        return [step(fused)]
+
+    # The right-hand side goes to a temporary first, so that all of it is read before any is written.
+    dtype, temporary = graph[node.src[1]].dtype, len(made.slots)
+    made.slots.append(Slot(node.device, capacity(node.arg.shape) * dtype.itemsize))
+    first = FormulaWriter(graph, fusion.stored, slot, number).write(into=temporary)
+    return [step(first), step(_copy(fused, temporary, domain_of(graph, number)[1].position, dtype))]
+
+
+def _copy(store: Fused, source: int, position: Int, dtype: DType) -> Fused:
+    formula, read = store.formula, Read(dtype, (), position, parameter=1)
+    copy = Formula(
+        "store", formula.domain, (read,), 0, formula.address, (formula.alignments[0], 16)
+    )
+    return Fused(copy, [store.pointers[0], (source, 0)])
+
+
+def _reads_what_it_overwrites(fused: Fused) -> bool:
+    """Whether an element could be read after it is written. Reading just before writing is fine."""
+    formula, (slot, offset) = fused.formula, fused.pointers[0]
+    size = formula.terms[formula.result].dtype.itemsize
+    written = Region.at(formula.address, size).shifted(offset)
+    for read in formula.terms:
+        if isinstance(read, Read) and fused.pointers[read.parameter][0] == slot:
+            itself = (read.parameter, read.index, read.dtype.itemsize) == (0, formula.address, size)
+            region = Region.at(read.index, read.dtype.itemsize).shifted(
+                fused.pointers[read.parameter][1]
+            )
+            if not itself and region.overlaps(written):
+                return True
+    return False

@@ -1,0 +1,118 @@
+"""Which elements of its sources one element of a node is made from.
+
+This is all that fusion and formula building know about movement, so they cannot disagree.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..ir import integers
+from ..ir.integers import Atom, Compound, Int, Variable, greatest, least, leaves
+from ..ir.uop import Op
+from ..ir.view import View, capacity, counters, unravel
+from .graph import Graph
+
+
+class Use(NamedTuple):
+    position: Int  # in a buffer of the node's shape
+    guards: tuple[Int, ...] = ()  # the element is needed only where all of these are >= 0
+
+
+@dataclass(frozen=True)
+class Within:
+    """As a Compound's function: its left operand, which guards keep in `range(size)`."""
+
+    size: int
+
+    def __call__(self, left: Int, right: Int = 0) -> Int:
+        return Compound(self, left, right, 0, self.size - 1).expr
+
+
+@dataclass(frozen=True)
+class Element(Within):
+    """As a Compound's function: the element at the left operand of an index tensor."""
+
+    node: int
+
+
+def domain_of(graph: Graph, root: int) -> tuple[list[tuple[Variable, Int]], Use, Int]:
+    """For the kernel of a value or a STORE: its loops, what it computes, and where that goes."""
+    node = graph[root]
+    target: View = node.arg if node.op is Op.STORE else View.of(node.shape)
+    index = counters(target.shape)
+    domain = [
+        (v, size)
+        for at, size in zip(index, target.shape)
+        for v in leaves(at)
+        if isinstance(v, Variable)
+    ]
+    return domain, Use(View.of(target.shape).address(index)), target.address(index)
+
+
+def folded(graph: Graph, number: int) -> tuple[Variable, Int]:
+    """The variable that a REDUCE or a MATMUL loops over, and its count."""
+    node = graph[number]
+    size = graph[node.src[0]].shape[node.arg.axis if node.op is Op.REDUCE else -1]
+    return Variable(f"r{number}", 0, greatest(size) - 1), size
+
+
+def parts(graph: Graph, number: int, use: Use) -> list[tuple[int, Use, Int]]:
+    """The parts of a CONCAT that a use can reach, each with a test that it is not a later one."""
+    node, reached = graph[number], []
+    index = unravel(use.position, node.shape)
+    at = index[node.arg]
+    for source in node.src:
+        shape = graph[source].shape
+        size = shape[node.arg]
+        margins = (at, size - 1 - at)
+        if all(greatest(margin) >= 0 for margin in margins):
+            guards = tuple(margin for margin in margins if least(margin) < 0)
+            index[node.arg] = Within(greatest(size))(at) if guards else at
+            reached.append(
+                (source, _narrowed(View.of(shape).address(index), use.guards + guards), margins[1])
+            )
+        at = at - size
+    return reached
+
+
+def lookups(graph: Graph, number: int, use: Use) -> list[Atom]:
+    """The indices of a GATHER, as atoms."""
+    node = graph[number]
+    shape = graph[node.src[0]].shape
+    position = use.position // capacity(shape[len(node.src) - 1 :])
+    found = (Element(greatest(size), source)(position) for size, source in zip(shape, node.src[1:]))
+    return [atom for index in found for atom in integers.terms(index)]
+
+
+def sources(graph: Graph, number: int, use: Use) -> list[tuple[int, Use]]:
+    node, position = graph[number], use.position
+    match node.op:
+        case Op.CONCAT:
+            return [(source, inner) for source, inner, _ in parts(graph, number, use)]
+        case Op.VIEW:
+            positions = [node.arg.locate(position)]
+        case Op.REDUCE:
+            index = unravel(position, node.shape)
+            index[node.arg.axis] = folded(graph, number)[0].expr
+            positions = [View.of(graph[node.src[0]].shape).address(index)]
+        case Op.MATMUL:
+            *batch, row, column = unravel(position, node.shape)
+            k = folded(graph, number)[0].expr
+            left, right = (View.of(graph[source].shape) for source in node.src)
+            positions = [left.address([*batch, row, k]), right.address([*batch, k, column])]
+        case Op.GATHER:
+            table, count = View.of(graph[node.src[0]].shape), len(node.src) - 1
+            inner = capacity(table.shape[count:])
+            start = table.address([atom.expr for atom in lookups(graph, number, use)])
+            positions = [start + position % inner, *[position // inner] * count]
+        case _:
+            return [(source, use if graph[source].shape else Use(0)) for source in node.src]
+    return [(source, _narrowed(at, use.guards)) for source, at in zip(node.src, positions)]
+
+
+def _narrowed(position: Int, guards: tuple[Int, ...]) -> Use:
+    """A guard that shares no variable with a position cannot be what keeps it in range."""
+    variables = set(leaves(position)) if guards else set()
+    return Use(position, tuple(guard for guard in guards if variables.intersection(leaves(guard))))

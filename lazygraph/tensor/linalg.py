@@ -1,0 +1,83 @@
+"""Matrix products, and weights laid out for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..ir import dtypes
+from ..ir.dtypes import DType
+from ..ir.integers import round_up
+from ..ir.uop import Op
+from ..ir.view import View
+from . import creation, elementwise, manipulation, shapes
+from .evaluate import lock
+from .tensor import Tensor
+
+_PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
+
+
+def operand_type(name: str, precision: Any, given: DType) -> DType:
+    """The type that a `precision=` argument asks products to be formed from."""
+    if precision is None:
+        return given
+    known = {**_PRECISIONS, **{str(dtype): dtype for dtype in _PRECISIONS.values()}}
+    if str(precision) not in known:
+        raise ValueError(
+            f"{name}: precision must be one of {', '.join(_PRECISIONS)}, got {precision!r}"
+        )
+    if given not in dtypes.FLOATS:
+        raise TypeError(f"{name}: precision applies to floats, got {given}")
+    return known[str(precision)]
+
+
+def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
+    """NumPy's matmul. With a `precision`, the operands are first rounded to that type."""
+    device = elementwise.common_device("matmul", (x1, x2))
+    a, b = (creation.asarray(x, device=device) for x in (x1, x2))
+    if not a.ndim or not b.ndim or a._view.shape[-1] != b._view.shape[max(b.ndim - 2, 0)]:
+        raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    operand = operand_type("matmul", precision, dtype)
+    left = (a[None] if a.ndim == 1 else a).astype(operand, copy=False)
+    right = (b[:, None] if b.ndim == 1 else b).astype(operand, copy=False)
+    batch = shapes.broadcast("matmul", left._view.shape[:-2], right._view.shape[:-2])
+    left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
+    shape = shapes.checked("matmul", (*left._view.shape[:-1], right._view.shape[-1]))
+    if left._view.shape[-1] == 0:
+        result = creation.zeros(shape, dtype, device)
+    else:
+        with lock:
+            src = left._value(), right._value()
+            result = Tensor._computed(
+                Op.MATMUL, src, None, shape, dtypes.accumulator(operand), device
+            )
+    return result.astype(dtype, copy=False).squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+
+
+def pack(weight: Tensor) -> Tensor:
+    """An immutable copy of `weight[outputs, inputs]`, laid out so that `x @ weight.T` is fastest.
+
+    It reads like any tensor. On a CPU its rows lie in panels as wide as `dot`'s register block, and
+    bfloat16 lies in pairs along a row, as the processor multiplies it.
+    """
+    weight = creation.as_tensor(weight)
+    if weight._packing is not None:
+        return weight
+    if weight.ndim != 2 or not all(isinstance(size, int) for size in weight.shape):
+        raise ValueError(f"pack: expected a matrix of fixed shape, got {weight.shape}")
+    (rows, columns), panel = weight.shape, weight.device.target.panel
+    pair = 2 if weight.dtype == dtypes.bfloat16 and panel > 1 else 1
+    height, width = round_up(rows, panel), round_up(columns, pair)
+    if (height, width) != (rows, columns):
+        padded = creation.zeros((height, width), weight.dtype, weight.device)
+        padded[:rows, :columns] = weight
+        weight = padded
+    panels = (
+        weight.reshape(height // panel, panel, width // pair, pair)
+        .transpose(0, 2, 1, 3)
+        .contiguous()
+    )
+    view = View.strided((rows, columns), (width, 1), 0)
+    return Tensor._make(
+        panels._storage, view, weight.dtype, weight.device, panels._view.permute((0, 2, 1, 3))
+    )

@@ -1,0 +1,138 @@
+"""A schedule that users can look at before it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..errors import StaleError, TraceError
+from ..ir.region import Region
+from ..ir.uop import Op
+from ..schedule.steps import Step
+from .evaluate import Evaluation, gather, lock
+from .host import report_faults
+from .storage import Storage, tracing
+from .tensor import Tensor
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True)
+class Access:
+    """A buffer, by its number in the plan, and the bytes of it that a kernel may touch."""
+
+    buffer: int
+    region: Region
+    _plan: Plan
+
+    def __repr__(self) -> str:
+        return f"buffer {self.buffer}[{self.region.start}:{self.region.stop}]"
+
+    def overlaps(self, other: Tensor | Access) -> bool:
+        if isinstance(other, Access):
+            return other.buffer == self.buffer and other.region.overlaps(self.region)
+        touched = other._packing is not None or Region.of(
+            other._view, other.dtype.itemsize
+        ).overlaps(self.region)
+        return touched and self._plan._buffer_of(other._storage.use()) == self.buffer
+
+
+class PlannedKernel:
+    def __init__(self, plan: Plan, step: Step) -> None:
+        self._step, self.name = step, step.name
+        self.device = plan._evaluation.schedule.slots[step.pointers[0][0]].device
+        self.reads = [
+            Access(slot, region, plan) for slot, region, writes in step.accesses if not writes
+        ]
+        self.writes = [
+            Access(slot, region, plan) for slot, region, writes in step.accesses if writes
+        ]
+
+    def __repr__(self) -> str:
+        return f"<{self.name} reads {self.reads} writes {self.writes}>"
+
+    @property
+    def program(self) -> str:
+        """The kernel in the tile language's IR. A copy between devices has none."""
+        return self._step.program.text if self._step.program else ""
+
+    @cached_property
+    def source(self) -> str:
+        """LLVM IR or OpenCL C."""
+        return self.device.lower(self._step.program).source if self._step.program else ""
+
+
+class Plan:
+    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
+        self._storages = [tensor._storage.use() for tensor in tensors]
+        self._states = [storage.state for storage in self._storages]
+        self._evaluation = Evaluation(self._states)
+        self._ops = [node.op for node in self._evaluation.nodes]
+        self._has_run = False
+        schedule = self._evaluation.schedule
+        self._buffers = {
+            self._evaluation.nodes[node]: slot for node, slot in schedule.slot_of.items()
+        }
+        self.peak_bytes: int = sum(schedule.arenas.values()) + sum(
+            slot.nbytes for slot in schedule.slots if slot.given is None and slot.kept is not None
+        )
+
+    @property
+    def kernels(self) -> list[PlannedKernel]:
+        """In the order that they run by default."""
+        return [PlannedKernel(self, step) for step in self._evaluation.schedule.steps]
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[int]:
+        """Over indices into `kernels`. Each edge has a set of `kinds`: RAW, WAR, WAW or AFTER."""
+        from copy import deepcopy
+
+        return deepcopy(self._evaluation.schedule.dependencies)
+
+    def _buffer_of(self, storage: Storage) -> int | None:
+        state = storage.state
+        while state not in self._buffers and state.op is Op.AFTER:
+            state = state.src[0]
+        return self._buffers.get(state)
+
+    def run(self, order: Iterable[int] | None = None) -> None:
+        """Run once, in the default order or in any other topological order of `graph`."""
+        evaluation = self._evaluation
+        if order is not None:
+            order = list(order)
+            when = {kernel: at for at, kernel in enumerate(order)}
+            if sorted(order) != list(range(len(evaluation.schedule.steps))):
+                raise ValueError(
+                    f"run: the order must list each of the {len(evaluation.schedule.steps)} kernels once"
+                )
+            for first, second in evaluation.schedule.dependencies.edges:
+                if when[first] > when[second]:
+                    raise ValueError(f"run: kernel {first} must come before kernel {second}")
+        with lock:
+            changed = [node.op for node in evaluation.nodes] != self._ops or [
+                s.state for s in self._storages
+            ] != self._states
+            if (
+                self._has_run
+                or changed
+                or not set(gather(self._states)[0]) <= set(evaluation.nodes)
+            ):
+                raise StaleError(
+                    "run: the plan has run already, or its tensors have been used since; plan again"
+                )
+            self._has_run = True
+            evaluation.run(order)
+            report_faults(self._states)
+
+
+def plan(*tensors: Tensor) -> Plan:
+    """Schedule what evaluating these tensors would run, without running it."""
+    if not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise TypeError("plan: expected tensors")
+    if tracing.trace is not None:
+        raise TraceError("plan: under jit the whole function is one plan; plan it without jit")
+    with lock:
+        return Plan(tensors)

@@ -1,0 +1,155 @@
+"""Functions that combine the elements along some axes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.scalar import Math, identity
+from ..ir.symbol import wrap
+from ..ir.uop import Op, Reduction
+from ..schedule.fuse import MAX_ROW
+from . import creation, elementwise, manipulation, shapes
+from .evaluate import lock
+from .tensor import Tensor
+
+_CHUNK = 4096  # a longer reduction than one task should do is split into parts of this size
+
+
+def _along(op: Math, x: Tensor, axis: int) -> Tensor:
+    """Reduce one axis to size 1."""
+    shape = x._view.shape
+    size, reduced = shape[axis], (*shape[:axis], 1, *shape[axis + 1 :])
+    if size == 0:
+        return creation.full(reduced, identity(op, x.dtype), x.dtype, x.device)
+    if size == 1:
+        return x.copy()
+    if isinstance(size, int) and size > MAX_ROW:
+        whole = size - size % _CHUNK
+        body = x[manipulation.along(axis, slice(whole))]
+        chunks = body.reshape(*shape[:axis], whole // _CHUNK, _CHUNK, *shape[axis + 1 :])
+        total = _along(op, _along(op, chunks, axis + 1).squeeze(axis + 1), axis)
+        rest = x[manipulation.along(axis, slice(whole, None))]
+        return total if whole == size else elementwise.apply(op, total, _along(op, rest, axis))
+    with lock:
+        return Tensor._computed(
+            Op.REDUCE, (x._value(),), Reduction(op, axis), reduced, x.dtype, x.device
+        )
+
+
+def _reduce(
+    name: str, op: Math, x: Any, axis: Any, keepdims: bool, dtype: DType | None = None
+) -> Tensor:
+    x = creation.as_tensor(x)
+    dtype, shape = x.dtype if dtype is None else dtype, x._view.shape
+    axes = shapes.as_axes(name, axis, x.ndim)
+    for at in axes:
+        if op in (Math.MAX, Math.MIN) and x.dtype != dtypes.bool_:
+            _require_elements(name, shape[at])
+    # Neighbouring axes are reduced as one, unless the inner has a run-time size.
+    sizes: list[integers.Int] = []
+    merged = []
+    for at, size in enumerate(shape):
+        if at in axes and at - 1 in axes and isinstance(size, int):
+            sizes[-1] = sizes[-1] * size
+        else:
+            merged += [len(sizes)] * (at in axes)
+            sizes.append(size)
+    result = (
+        x.astype(dtype, copy=not axes).astype(dtypes.accumulator(dtype), copy=False).reshape(sizes)
+    )
+    for at in reversed(merged):
+        result = _along(op, result, at)
+    kept = [
+        1 if at in axes else size for at, size in enumerate(shape) if keepdims or at not in axes
+    ]
+    return result.astype(dtype, copy=False).reshape(kept)
+
+
+def _require_elements(name: str, size: integers.Int) -> None:
+    if size == 0:
+        raise ValueError(f"{name}: the axis is empty")
+    shapes.require(size - 1, f"{name}: the axis, of size {size}, is empty")
+
+
+def _total_type(x: Tensor, dtype: Any) -> DType:
+    if dtype is not None or x.dtype in dtypes.FLOATS:
+        return dtypes.as_dtype(x.dtype if dtype is None else dtype)
+    return dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64
+
+
+def sum(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    x = creation.as_tensor(x)
+    return _reduce("sum", Math.ADD, x, axis, keepdims, _total_type(x, dtype))
+
+
+def prod(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    x = creation.as_tensor(x)
+    return _reduce("prod", Math.MUL, x, axis, keepdims, _total_type(x, dtype))
+
+
+def max(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", Math.MAX, x, axis, keepdims)
+
+
+def min(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("min", Math.MIN, x, axis, keepdims)
+
+
+def any(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("any", Math.MAX, elementwise.not_equal(x, False), axis, keepdims)
+
+
+def all(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("all", Math.MIN, elementwise.not_equal(x, False), axis, keepdims)
+
+
+def _widened(name: str, x: Any, axis: Any) -> tuple[Tensor, DType, Any]:
+    """The tensor as it is averaged, the result's type, and the number of elements in each average."""
+    x = creation.as_tensor(x)
+    dtype = dtypes.promote(x.dtype, float)
+    count = integers.product(x._view.shape[at] for at in shapes.as_axes(name, axis, x.ndim))
+    return x.astype(dtypes.accumulator(dtype), copy=False), dtype, wrap(count)
+
+
+def mean(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
+    wide, dtype, count = _widened("mean", x, axis)
+    return (sum(wide, axis, keepdims=keepdims) / count).astype(dtype, copy=False)
+
+
+def var(x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    wide, dtype, count = _widened("var", x, axis)
+    spread = sum((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
+    freedom = elementwise.maximum(creation.full((), count, wide.dtype, wide.device) - correction, 0)
+    return (spread / freedom).astype(dtype, copy=False)
+
+
+def std(x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    wide, dtype, _ = _widened("std", x, axis)
+    return elementwise.sqrt(var(wide, axis, correction, keepdims)).astype(dtype, copy=False)
+
+
+def _first(name: str, op: Math, x: Any, axis: int | None, keepdims: bool) -> Tensor:
+    """The position of the first extreme element, or of the first NaN."""
+    x = creation.as_tensor(x)
+    if axis is None:
+        return _first(name, op, x.reshape(-1), 0, False).reshape((1,) * (x.ndim * keepdims))
+    axis = shapes.as_axis(name, axis, x.ndim)
+    size = x._view.shape[axis]
+    _require_elements(name, size)
+    found = (x == _reduce(name, op, x, axis, True)) | (x != x)
+    last = integers.greatest(size) - 1
+    narrow = dtypes.int32 if last < 2**31 else dtypes.int64
+    positions = creation.arange(size, dtype=narrow, device=x.device).reshape(
+        size, *[1] * (x.ndim - 1 - axis)
+    )
+    return min(elementwise.where(found, positions, last), axis, keepdims).astype(int, copy=False)
+
+
+def argmax(x: Any, /, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first("argmax", Math.MAX, x, axis, keepdims)
+
+
+def argmin(x: Any, /, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _first("argmin", Math.MIN, x, axis, keepdims)

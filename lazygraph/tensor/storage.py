@@ -1,0 +1,104 @@
+"""The mutable cell behind a tensor, and how a write makes its next state."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+from ..ir.integers import Int
+from ..ir.uop import Op, UOp
+from .evaluate import evaluate, readers
+
+
+class Trace:
+    """What `jit` learns while it runs a function."""
+
+    def __init__(self) -> None:
+        self.born: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.initial: dict[
+            Storage, UOp
+        ] = {}  # each older storage that was used, and its state then
+        self.captured: dict[Storage, None] = {}  # those that were reached not through an argument
+        self.margins: dict[Int, str] = {}  # must be nonnegative on every call, or else: the message
+
+    def enter(self, storage: Storage) -> None:
+        if storage not in self.initial:
+            storage.claim()
+            self.initial[storage] = storage.state
+
+
+class _Tracing(threading.local):
+    trace: Trace | None = None
+
+
+tracing = _Tracing()
+
+
+class Storage:
+    __slots__ = ("__weakref__", "state", "version")
+
+    def __init__(self, state: UOp) -> None:
+        state.holders += 1
+        self.state = state
+        self.version = 0  # counts writes
+        if tracing.trace is not None:
+            tracing.trace.born.add(self)
+
+    def __del__(self) -> None:
+        self.state.holders -= 1
+
+    def use(self) -> Storage:
+        """Every read and write starts here, so that `jit` sees it."""
+        trace = tracing.trace
+        if trace is not None and self not in trace.born:
+            trace.enter(self)
+            trace.captured[self] = None
+        return self
+
+    def move_to(self, state: UOp) -> None:
+        state.holders += 1
+        self.state.holders -= 1
+        self.state = state
+
+    def own(self) -> UOp:
+        """The state, made this storage's alone so that it can be written in place."""
+        trace = tracing.trace
+        constant = trace is not None and self.state.op is Op.BUFFER and self in trace.born
+        if self.state.holders > 1 or constant:
+            self.move_to(self.state.derive(Op.COPY))
+        self.state.unshare()
+        return self.state
+
+    def claim(self) -> None:
+        """Evaluate, and leave nothing that still needs the data: a replay may then overwrite it."""
+        evaluate([self.own()])
+        evaluate(readers(self.state, set()))
+
+
+class Argument:
+    """Stands for a storage inside `jit`, to tell uses through an argument from any others."""
+
+    __slots__ = ("__weakref__", "storage", "trace")
+
+    def __init__(self, storage: Storage, trace: Trace) -> None:
+        self.storage, self.trace = storage, weakref.ref(trace)
+
+    def use(self) -> Storage:
+        active = tracing.trace is not None and tracing.trace is self.trace()
+        return self.storage if active else self.storage.use()
+
+
+def apply_effect(
+    storages: Sequence[Storage], make: Callable[[], UOp], is_write: bool = True
+) -> None:
+    """Record an effect on these storages. `make` builds it, once their states are their own."""
+    for storage in storages:
+        storage.own()
+    effect = make()
+    for storage in storages:
+        storage.move_to(storage.state.derive(Op.AFTER, effect))
+        storage.version += is_write
+
+
+AnyStorage = Storage | Argument

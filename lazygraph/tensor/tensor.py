@@ -1,0 +1,308 @@
+"""The Tensor class: a view of a storage. Most methods are functions of the modules beside this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..ir import dtypes, integers
+from ..ir.dtypes import DType
+from ..ir.scalar import Math, Operators
+from ..ir.symbol import wrap
+from ..ir.uop import Op, UOp
+from ..ir.view import Shape, View
+from ..runtime.device import Device
+from .evaluate import lock
+from .storage import AnyStorage, Storage, tracing
+
+
+def _in_place(op: Math) -> Any:
+    def method(self: Tensor, other: Any) -> Tensor:
+        return writing.update(self, elementwise.apply(op, self, other), op.value)
+
+    return method
+
+
+def _sizes(given: tuple[Any, ...]) -> Any:
+    """NumPy's methods take a shape either as one tuple or spread out."""
+    return given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+
+
+class Tensor(Operators):
+    """A lazy array. Make one with `asarray`, `zeros` and the like, or from a raw UOp."""
+
+    __slots__ = ("__weakref__", "_packing", "_storage", "_view", "device", "dtype")
+    __array_ufunc__ = None  # so that `ndarray + tensor` comes to us
+
+    _storage: AnyStorage
+    _view: View
+    _packing: View | None  # of a packed weight: the view of the storage that `_view` is a view of
+    dtype: DType
+    device: Device
+
+    def __new__(cls, uop: UOp) -> Tensor:
+        return raw.interpret(uop)
+
+    @staticmethod
+    def _make(
+        storage: AnyStorage, view: View, dtype: DType, device: Device, packing: View | None = None
+    ) -> Tensor:
+        tensor = object.__new__(Tensor)
+        tensor._storage, tensor._view, tensor._packing = storage, view, packing
+        tensor.dtype, tensor.device = dtype, device
+        return tensor
+
+    @staticmethod
+    def _of(state: UOp) -> Tensor:
+        """A tensor with a new storage."""
+        return Tensor._make(Storage(state), View.of(state.shape), state.dtype, state.device)
+
+    @staticmethod
+    def _computed(
+        op: Op, src: tuple[UOp, ...], arg: Any, shape: Shape, dtype: DType, device: Device
+    ) -> Tensor:
+        with lock:
+            if 0 in shape:
+                return Tensor._of(UOp(Op.EMPTY, (), None, shape, dtype, device))
+            return Tensor._of(UOp.shared(op, src, arg, shape, dtype, device))
+
+    def _with(self, view: View, dtype: DType | None = None) -> Tensor:
+        """Another view of the same storage."""
+        return Tensor._make(
+            self._storage, view, self.dtype if dtype is None else dtype, self.device, self._packing
+        )
+
+    def _value(self) -> UOp:
+        """The elements as they are now."""
+        state = self._storage.use().state
+        if self._packing is not None:
+            state = state.viewed(self._packing, state.dtype)
+        return state.viewed(self._view, self.dtype)
+
+    def _apply(self, op: Math, *operands: Any) -> Any:
+        if not all(map(elementwise.is_operand, operands)):
+            return NotImplemented
+        return elementwise.apply(op, *operands)
+
+    __hash__ = object.__hash__
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(wrap, self._view.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> int:
+        return wrap(integers.product(self._view.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def uop(self) -> UOp:
+        """This tensor in the IR: its value as it is now, and a place to store to."""
+        return raw.place(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len: the tensor has no dimensions")
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[at] for at in range(len(self)))
+
+    # Evaluation
+
+    def realize(self) -> Tensor:
+        host.realize(self)
+        return self
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host."""
+        return host.download(self)
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ValueError(f"item: expected one element, got shape {self.shape}")
+        return self.numpy().item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a tensor becomes a NumPy array only by a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"the truth of a tensor of shape {self.shape} is ambiguous: use any or all"
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype not in dtypes.INTEGERS:
+            raise TypeError(
+                f"only an integer scalar can be an index, not {self.dtype}{list(self.shape)}"
+            )
+        return self.item()
+
+    def __repr__(self) -> str:
+        if tracing.trace is not None:
+            return f"Tensor(traced, shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
+        elements = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
+        return f"Tensor({elements}, dtype={self.dtype}, device='{self.device}')"
+
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self if self._packing else self.copy()
+
+    # Writes
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return indexing.read(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        indexing.write(self, key, value)
+
+    def assign(self, value: Any) -> Tensor:
+        """`self[...] = value`."""
+        return writing.assign(self, value)
+
+    __iadd__, __isub__, __imul__ = _in_place(Math.ADD), _in_place(Math.SUB), _in_place(Math.MUL)
+    __itruediv__, __ifloordiv__ = _in_place(Math.DIV), _in_place(Math.FLOORDIV)
+    __imod__, __ilshift__, __irshift__ = (
+        _in_place(Math.MOD),
+        _in_place(Math.SHL),
+        _in_place(Math.SHR),
+    )
+    __iand__, __ior__, __ixor__ = _in_place(Math.AND), _in_place(Math.OR), _in_place(Math.XOR)
+    __ipow__ = _in_place(Math.POW)
+
+    def __imatmul__(self, other: Any) -> Tensor:
+        return writing.update(self, self @ other, "matmul")
+
+    # New storage
+
+    def copy(self) -> Tensor:
+        return creation.duplicate(self, Op.COPY)
+
+    def contiguous(self) -> Tensor:
+        """A copy that is computed into memory, and so ends fusion."""
+        return creation.duplicate(self, Op.CONTIGUOUS)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
+        return elementwise.astype(self, dtype, copy=copy)
+
+    def to_device(self, device: Any) -> Tensor:
+        return creation.to_device(self, device)
+
+    def __pos__(self) -> Tensor:
+        return self.copy()
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return linalg.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return linalg.matmul(other, self)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return elementwise.clip(self, min, max)
+
+    def flatten(self) -> Tensor:
+        return self.copy().reshape(-1)
+
+    # Views
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return manipulation.reshape(self, _sizes(shape))
+
+    def ravel(self) -> Tensor:
+        return (
+            self.reshape(-1) if self._view[:2] == View.of(self._view.shape)[:2] else self.flatten()
+        )
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return manipulation.permute_dims(self, _sizes(axes) or None)
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        return manipulation.swapaxes(self, first, second)
+
+    def squeeze(self, axis: Any = None) -> Tensor:
+        return manipulation.squeeze(self, axis)
+
+    def view(self, dtype: Any) -> Tensor:
+        """The same bytes as another dtype."""
+        return manipulation.reinterpret(self, dtype)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-1, -2)
+
+    # Reductions
+
+    def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def prod(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.mean(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return reductions.var(self, axis, correction=ddof, keepdims=keepdims)
+
+    def std(self, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return reductions.std(self, axis, correction=ddof, keepdims=keepdims)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return reductions.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
+        return reductions.argmin(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.all(self, axis, keepdims=keepdims)
+
+
+# These modules build on the class above, and its methods call them.
+from . import (  # noqa: E402
+    creation,
+    elementwise,
+    host,
+    indexing,
+    linalg,
+    manipulation,
+    raw,
+    reductions,
+    writing,
+)

@@ -1,0 +1,78 @@
+"""In-place writes to a view."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..ir import dtypes
+from ..ir.uop import Op, UOp
+from ..ir.view import Shape, View
+from . import creation, elementwise, manipulation
+from .evaluate import lock
+from .storage import Storage, apply_effect
+from .tensor import Tensor
+
+
+def writable(name: str, target: Tensor) -> Storage:
+    if target._packing is not None:
+        raise ValueError(f"{name}: a packed weight cannot be written; pack a new one")
+    if target._view.is_broadcast and 0 not in target._view.shape:
+        raise ValueError(
+            f"{name}: a broadcast view cannot be written, as its elements share memory"
+        )
+    return target._storage.use()
+
+
+def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
+    """A value as NumPy's assignment casts and broadcasts it."""
+    if isinstance(value, bool | int | float | np.generic):
+        return creation.full(shape, value, target.dtype, target.device)
+    if not isinstance(value, Tensor):
+        value = creation.asarray(value, target.dtype, target.device)
+    elementwise.common_device("assign", (target, value))
+    while value.ndim > len(shape) and value._view.shape[0] == 1:
+        value = value.squeeze(0)
+    return manipulation.broadcast_to(value.astype(target.dtype, copy=False), shape, name="assign")
+
+
+def assign(target: Tensor, value: Any) -> Tensor:
+    with lock:
+        storage, view = writable("assign", target), target._view
+        source = fitted(value, target, view.shape)._value()
+        old = storage.state
+        if 0 in view.shape or source is target._value():
+            return target
+        if (
+            old.op not in (Op.BUFFER, Op.AFTER)
+            and view == View.of(old.shape)
+            and old.dtype == target.dtype
+        ):
+            storage.move_to(
+                source.derive(Op.COPY)
+            )  # nothing is in memory yet, so nothing need be kept
+            storage.version += 1
+        else:
+            apply_effect(
+                [storage],
+                lambda: UOp(Op.STORE, (storage.state, source), view, (), old.dtype, old.device),
+            )
+        return target
+
+
+def update(target: Tensor, result: Tensor, name: str) -> Tensor:
+    """Finish `target += ...` and its like."""
+    if result._view.shape != target._view.shape:
+        raise ValueError(
+            f"{name}: a result of shape {result.shape} does not fit in place in {target.shape}"
+        )
+    kinds = [dtypes.FLOATS, dtypes.SIGNED, dtypes.UNSIGNED, {dtypes.bool_}]
+    got, has = (
+        next(n for n, kind in enumerate(kinds) if x.dtype in kind) for x in (result, target)
+    )
+    if got < has:
+        raise TypeError(
+            f"{name}: a {result.dtype} result cannot be stored in place in {target.dtype}"
+        )
+    return assign(target, result)
