@@ -18,7 +18,7 @@ def _count(name: str, default: int) -> int:
 
 @dataclass(slots=True)
 class Settings:
-    device: str = os.environ.get("LAZYGRAPH_DEVICE") or "cpu"
+    device: Any = os.environ.get("LAZYGRAPH_DEVICE") or "cpu"
     cache: str = os.environ.get("LAZYGRAPH_CACHE", "")  # empty: the user's cache folder
     threads: int = _count("LAZYGRAPH_THREADS", 0)  # 0: one for each core that we may use
     debug: int = _count("LAZYGRAPH_DEBUG", 0)  # 1: print plans; 2: and each kernel's source

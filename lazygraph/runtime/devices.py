@@ -12,10 +12,10 @@ from .device import Device
 
 
 def get_device(name: Any = None) -> Device:
-    """ "cpu", "opencl" for the best OpenCL device, or "opencl:N". None is the default device."""
+    """Takes "cpu", "opencl" for the best OpenCL device, "opencl:N", or None for the default."""
+    name = settings.device if name is None else name
     if isinstance(name, Device):
         return name
-    name = settings.device if name is None else name
     if not isinstance(name, str):
         raise TypeError(f"a device is named by a string, not by {type(name).__name__}")
     return _open("opencl:0" if name == "opencl" else name)

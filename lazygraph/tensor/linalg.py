@@ -65,19 +65,17 @@ def pack(weight: Tensor) -> Tensor:
         return weight
     if weight.ndim != 2 or not all(isinstance(size, int) for size in weight.shape):
         raise ValueError(f"pack: expected a matrix of fixed shape, got {weight.shape}")
-    (rows, columns), panel = weight.shape, weight.device.target.panel
+    (rows, columns), dtype, panel = weight.shape, weight.dtype, weight.device.target.panel
     pair = 2 if weight.dtype == dtypes.bfloat16 and panel > 1 else 1
     height, width = round_up(rows, panel), round_up(columns, pair)
     if (height, width) != (rows, columns):
         padded = creation.zeros((height, width), weight.dtype, weight.device)
         padded[:rows, :columns] = weight
         weight = padded
-    panels = (
-        weight.reshape(height // panel, panel, width // pair, pair)
-        .transpose(0, 2, 1, 3)
-        .contiguous()
-    )
+    panels = creation.empty((height // panel, width // pair, panel, pair), dtype, weight.device)
+    word = dtypes.uint32 if pair > 1 else dtype  # a pair moves as one
+    words = weight.ravel().view(word).reshape(height // panel, panel, width // pair)
+    panels.view(word)[..., 0] = words.mT
     view = View.strided((rows, columns), (width, 1), 0)
-    return Tensor._make(
-        panels._storage, view, weight.dtype, weight.device, panels._view.permute((0, 2, 1, 3))
-    )
+    packing = panels._view.permute((0, 2, 1, 3))
+    return Tensor._make(panels._storage, view, dtype, panels.device, packing)

@@ -1,0 +1,76 @@
+"""Text to token ids and back, and chat templates."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import tokenizers
+
+from .config import ModelError, read_json
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        path = folder / "tokenizer_config.json"
+        settings = read_json(path) if path.exists() else {}
+        self._special = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        end = self._special.get("eos_token")
+        self.eos_token_id: int | None = self._inner.token_to_id(end) if end else None
+        path = folder / "chat_template.jinja"
+        template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        self.chat_template: str | None = template
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self._inner.decode(list(map(int, ids)), skip_special_tokens=skip_special_tokens)
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Text as soon as it is whole characters."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        return filter(None, (stream.step(self._inner, token) for token in ids))
+
+    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
+        """A conversation in the model's template, up to the start of its reply."""
+        import jinja2
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        if self.chat_template is None:
+            raise ModelError("this model has no chat template")
+
+        def refuse(message: str) -> NoReturn:
+            raise jinja2.TemplateError(message)
+
+        def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+            return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = to_json
+        environment.globals.update(
+            raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
+        )
+        try:
+            template = environment.from_string(self.chat_template)
+            text = template.render(messages=messages, add_generation_prompt=True, **self._special)
+        except jinja2.TemplateError as error:
+            raise ModelError(f"the chat template failed: {error}") from None
+        return self.encode(text, add_special_tokens=False)

@@ -1,0 +1,136 @@
+"""Attention with a streaming softmax, so that no matrix of scores is ever stored."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import lazygraph as lg
+
+from .. import lang
+from ..ir import dtypes
+from ..ir.integers import ceil_div, greatest
+from ..ir.symbol import unwrap
+from ..lang.control import as_axis
+from ..tensor.linalg import operand_type
+
+
+@lg.kernel
+def attention(
+    out: Any,
+    log_total: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any,
+    offset: Any,
+    scale: float,
+    blocks: tuple[int, int],
+) -> None:
+    """The queries of all heads that share keys are the rows of one product.
+
+    `out` has a leading axis of parts, each of which attends to its own share of the keys.
+    """
+    parts, batch, time, heads, _ = out.shape
+    group, (height, width) = heads // k.shape[1], blocks
+    b, shared, part = lang.task(batch), lang.task(k.shape[1]), lang.task(parts)
+    rows = lang.tile(time * group, height)
+    t, head = rows // group, shared * group + rows % group
+    depth, columns = lang.span(q.shape[3]), lang.span(v.shape[3])
+
+    start, stop = 0, k.shape[2]
+    if offset is not None:
+        last = (lang.Index(as_axis(rows).start) + height - 1) // group
+        stop = lang.minimum(stop, last + offset + 1)
+    if parts > 1:
+        share = ceil_div(lang.maximum(stop, 0), parts * width) * width
+        start, stop = part * share, lang.minimum(stop, (part + 1) * share)
+
+    queries, wide = q[b, head, t, depth], dtypes.accumulator(q.dtype)
+    peak = lang.carry(-math.inf, rows, dtype=wide)
+    total = lang.carry(0, rows, dtype=wide)
+    mixed = lang.carry(0, rows, columns, dtype=wide)
+    for keys in lang.tiles(start, stop, block=width):
+        scores = lang.dot(queries, k[b, shared, keys, depth].astype(q.dtype)) * scale
+        if mask is not None:
+            allowed = mask[b, head, t, keys]
+            scores = (
+                lang.where(allowed, scores, -math.inf)
+                if mask.dtype == lg.bool
+                else scores + allowed.astype(wide)
+            )
+        if offset is not None:
+            scores = lang.where(keys <= t + offset, scores, -math.inf)
+        new_peak = lang.maximum(peak, lang.max(scores, keys))
+        base = lang.where(new_peak == -math.inf, 0, new_peak)
+        weights, shrink = lang.exp(scores - base), lang.exp(peak - base)
+        total.set(total * shrink + lang.sum(weights, keys))
+        values = v[b, shared, keys, columns].astype(q.dtype)
+        mixed.set(lang.dot(weights.astype(q.dtype), values, mixed * shrink))
+        peak.set(new_peak)
+    out[part, b, t, head, columns] = mixed * lang.where(total == 0, 0, 1 / total)
+    if log_total is not None:
+        log_total[part, b, t, head, 0] = peak + lang.log(total)
+
+
+def scaled_dot_product_attention(
+    query: lg.Tensor,
+    key: lg.Tensor,
+    value: lg.Tensor,
+    attn_mask: lg.Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    offset: Any = 0,
+    precision: Any = None,
+) -> lg.Tensor:
+    """As in PyTorch, on `[batch, heads, time, dim]`. Either length may be a run-time value.
+
+    With `is_causal`, query `i` sees the keys up to `i + offset`, so `offset` is the number of keys
+    that a cache held before. A query that sees no key gives zeros.
+    """
+    name = "scaled_dot_product_attention"
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise ValueError(
+            f"{name}: expected [batch, heads, time, dim], got {query.shape}, {key.shape} and {value.shape}"
+        )
+    (batch, heads, time, depth), shared = query.shape, key.shape[1]
+    fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, depth)
+    if not fits or (heads % shared if enable_gqa and shared else heads != shared):
+        raise ValueError(
+            f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not match"
+            + ("" if enable_gqa or not fits else "; grouped heads need enable_gqa=True")
+        )
+    dtype = lg.result_type(query, key, value, 0.0)
+    operand, tiles = operand_type(name, precision, dtype), query.device.target.tiles
+    blocks = tiles.attention_half if operand in dtypes.HALVES else tiles.attention
+    if attn_mask is not None:
+        attn_mask = lg.broadcast_to(
+            lg.asarray(attn_mask, device=query.device), (batch, heads, time, key.shape[2])
+        )
+
+    most = [greatest(unwrap(size)) for size in (batch, time, key.shape[2])]
+    tasks = most[0] * shared * ceil_div(most[1] * heads // max(shared, 1), blocks[0])
+    parts = max(1, min(tiles.attention_tasks // max(tasks, 1), most[2] // blocks[1]))
+    kept = dtype if parts == 1 else dtypes.accumulator(dtype)
+    out = lg.empty((parts, batch, time, heads, value.shape[3]), kept, query.device)
+    log_total = lg.empty((parts, batch, time, heads, 1), kept, query.device) if parts > 1 else None
+    attention(
+        out,
+        log_total,
+        query.astype(operand, copy=False),
+        key,
+        value,
+        attn_mask,
+        offset if is_causal else None,
+        depth**-0.5 if scale is None else scale,
+        blocks,
+    )
+    if log_total is None:
+        return out[0].transpose(0, 2, 1, 3)
+    peak = log_total.max(0)
+    weights = lg.exp(log_total - lg.where(peak == -math.inf, 0, peak))
+    total = weights.sum(0)
+    joined = (out * weights).sum(0) * lg.where(total == 0, 0, 1 / total)
+    return joined.astype(dtype, copy=False).transpose(0, 2, 1, 3)

@@ -1,0 +1,94 @@
+"""The gated delta rule: linear attention whose state decays and is corrected at each token."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import lazygraph as lg
+
+from .. import lang
+
+
+@lg.kernel
+def delta_rule(
+    out: Any,
+    state: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    decay: Any,
+    beta: Any,
+    lengths: Any,
+    scale: float,
+    width: int,
+) -> None:
+    """The state's columns are independent, so a task keeps a block of them for all the tokens."""
+    batch, time, heads, _ = v.shape
+    b, head = lang.task(batch), lang.task(heads)
+    rows, columns = lang.span(k.shape[3]), lang.tile(v.shape[3], width)
+    shared = head // (heads // k.shape[2])
+    memory = lang.carry(state[b, head, rows, columns])
+
+    def load(source: Any, *index: Any) -> lang.Tile:
+        return source[(b, t, *index)].astype(state.dtype)
+
+    for t in lang.range(time if lengths is None else lengths[b]):
+        key, keep = load(k, shared, rows), load(decay, head, *[rows] * (decay.ndim - 3))
+        recalled = (
+            lang.sum(memory * key, rows) * keep
+            if decay.ndim == 3
+            else lang.sum(memory * (keep * key), rows)
+        )
+        correction = (load(v, head, columns) - recalled) * load(beta, head)
+        memory.set(lang.fma(key, correction, memory * keep))
+        out[b, t, head, columns] = lang.sum(memory * load(q, shared, rows), rows) * scale
+    state[b, head, rows, columns] = memory
+
+
+def gated_delta_rule(
+    q: lg.Tensor,
+    k: lg.Tensor,
+    v: lg.Tensor,
+    g: lg.Tensor,
+    beta: lg.Tensor,
+    state: lg.Tensor | None = None,
+    *,
+    lengths: lg.Tensor | None = None,
+    scale: float | None = None,
+) -> lg.Tensor:
+    """For each token: `S = exp(g) S;  S += k ⊗ beta (v - Sᵀk);  out = scale Sᵀq`.
+
+    q and k are `[batch, time, key heads, dk]` and v is `[batch, time, heads, dv]`; neighbouring
+    heads share a key head. beta is `[batch, time, heads]`, and so is g, unless it has a last axis
+    of dk to decay each row of S apart. `state[batch, heads, dk, dv]` is updated in place. Row `b`
+    of the batch stops after `lengths[b]` tokens, and its output is zero from there.
+    """
+    name = "gated_delta_rule"
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError(
+            f"{name}: q, k and v must be [batch, time, heads, dim], got {q.shape}, {k.shape} and {v.shape}"
+        )
+    (batch, time, heads, dv), (shared, dk) = v.shape, k.shape[2:]
+    if not shared or heads % shared:
+        raise ValueError(f"{name}: {shared} key heads do not divide {heads} value heads")
+    if state is None:
+        state = lg.zeros((batch, heads, dk, dv), lg.result_type(v, lg.float32), v.device)
+    expected = [
+        ("q", q, (batch, time, shared, dk)),
+        ("k", k, (batch, time, shared, dk)),
+        ("g", g, (batch, time, heads, dk)[: max(g.ndim, 3)]),
+        ("beta", beta, (batch, time, heads)),
+        ("state", state, (batch, heads, dk, dv)),
+        ("lengths", lengths, (batch,)),
+    ]
+    for label, tensor, shape in expected:
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name}: {label} should have shape {shape}, not {tensor.shape}")
+    if state.dtype not in (lg.float32, lg.float64):
+        raise TypeError(f"{name}: the state must be float32 or float64, not {state.dtype}")
+    out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
+    decay, width = lg.exp(g.astype(state.dtype, copy=False)), v.device.target.tiles.delta_columns
+    delta_rule(
+        out, state, q, k, v, decay, beta, lengths, dk**-0.5 if scale is None else scale, width
+    )
+    return out
