@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..ir import dtypes
-from ..ir.dtypes import DType, bfloat16, bool_, float16, float32, float64, int32, uint16, uint32
+from ..ir.dtypes import DType, bfloat16, bool_, float32, float64, int32, uint16, uint32
 from ..ir.scalar import COMPARISONS, ROUNDINGS, TRANSCENDENTAL, Math
 from . import transcendental
 from .emitter import Register, machine_type
@@ -22,17 +22,14 @@ def compute(op: Math, operands: list[Register], given: DType, result: DType) -> 
     if op is Math.WHERE:
         return first.select(*operands[1:])
     if given in dtypes.HALVES:
-        wide = compute(
-            op, [_widen(x, given) for x in operands], float32, dtypes.accumulator(result)
-        )
+        widened = [_widen(operand, given) for operand in operands]
+        wide = compute(op, widened, float32, dtypes.accumulator(result))
         return wide if op in COMPARISONS else _narrow(wide, given)
     if given == bool_:
         return _on_bools(op, operands)
     if op in (Math.MAX, Math.MIN):
-        first_wins = first > operands[1] if op is Math.MAX else first < operands[1]
-        return (first_wins | (first != first) if given in dtypes.FLOATS else first_wins).select(
-            *operands
-        )
+        wins = first > operands[1] if op is Math.MAX else first < operands[1]
+        return (wins | (first != first) if given in dtypes.FLOATS else wins).select(*operands)
     return (_on_floats if given in dtypes.FLOATS else _on_integers)(op, operands)
 
 
@@ -79,6 +76,7 @@ def _on_integers(op: Math, operands: list[Register]) -> Register:
 
 
 def _integer_power(base: Register, exponent: Register) -> Register:
+    """A negative exponent, on which NumPy raises, gives the real power cut toward zero."""
     emitter, width = base.emitter, max(base.width, exponent.width)
     result = emitter.variable(emitter.splat(emitter.constant(1, base.dtype), width))
     square = emitter.variable(base)
@@ -87,7 +85,10 @@ def _integer_power(base: Register, exponent: Register) -> Register:
         wanted = ((exponent >> bit.to(base.dtype)) & 1) != 0
         emitter.set(result, wanted.select(so_far * factor, so_far))
         emitter.set(square, factor * factor)
-    return emitter.get(result)
+    power = emitter.get(result)
+    if base.dtype in dtypes.UNSIGNED:
+        return power
+    return ((exponent < 0) & (base != 1) & (base != -1)).select(0, power)
 
 
 def _on_floats(op: Math, operands: list[Register]) -> Register:
@@ -100,7 +101,9 @@ def _on_floats(op: Math, operands: list[Register]) -> Register:
     crossed = (remainder != 0) & ((remainder < 0) ^ (b < 0))
     if op is Math.MOD:
         return (remainder == 0).select(copy_sign(zero, b), crossed.select(remainder + b, remainder))
-    quotient = ((a - remainder) / b - crossed.to(a.dtype)).call(Math.ROUND)
+    nearly = (a - remainder) / b - crossed.to(a.dtype)  # an integer, but for rounding
+    below = nearly.call(Math.FLOOR)
+    quotient = (nearly - below > 0.5).select(below + 1.0, below)
     return (b == 0).select(a / b, (quotient == 0).select(copy_sign(zero, a / b), quotient))
 
 
@@ -112,20 +115,23 @@ def cast(value: Register, given: DType, wanted: DType) -> Register:
     if wanted == bool_:
         return value != 0
     if wanted in dtypes.HALVES:
-        odd = given == float64 and wanted == float16
-        return _narrow(_round_to_odd(value) if odd else value.to(float32), wanted)
-    if (
-        given in dtypes.FLOATS
-        and wanted in dtypes.INTEGERS
-        and wanted not in (int32, dtypes.uint64)
-    ):
+        return _narrow(_round_to_odd(value), wanted)
+    if given in dtypes.FLOATS and wanted in dtypes.INTEGERS - {dtypes.uint64, int32}:
         value = value.to(int32 if wanted.itemsize < 4 else dtypes.int64)  # then wrap, as NumPy does
     return value.to(wanted)
 
 
 def _round_to_odd(value: Register) -> Register:
-    """A float32 that rounds to float16 just as the float64 itself does."""
+    """A float32 that rounds to a half type just as the value itself does."""
+    if value.dtype in dtypes.INTEGERS and value.dtype.itemsize >= 4:
+        size = abs(value.to(float32))
+        for dropped in range(14, 8 * value.dtype.itemsize - 10, 14):  # 11 to 24 bits remain
+            low = (1 << dropped) - 1
+            odd = (value | ((value & low) + low)) & ~low
+            value = (size >= 2.0 ** (dropped + 10)).select(odd, value)
     nearest = value.to(float32)
+    if value.dtype != float64:
+        return nearest
     back = nearest.to(float64)
     overshot = back.call(Math.ABS) > value.call(Math.ABS)
     return ((nearest.view(uint32) - overshot.to(uint32)) | (back != value).to(uint32)).view(float32)
@@ -140,9 +146,8 @@ def _widen(bits: Register, dtype: DType) -> Register:
     size = word & 0x7FFF
     normal = (size << 13) + ((127 - 15) << 23)
     subnormal = (size.view(int32).to(float32) * 2.0**-24).view(uint32)
-    magnitude = (size < 0x400).select(
-        subnormal, (size < 0x7C00).select(normal, normal | 0x7F800000)
-    )
+    large = (size < 0x7C00).select(normal, normal | 0x7F800000)
+    magnitude = (size < 0x400).select(subnormal, large)
     return (magnitude | ((word & 0x8000) << 16)).view(float32)
 
 

@@ -24,7 +24,7 @@ from .emitter import Code, Emitter, GroupEmitter, Register, Space
 from .layout import Layout, Layouts
 from .multiply import lower_product
 from .pipeline import Pipeline
-from .placement import is_injective, place
+from .placement import is_injective, place, taken_from
 from .products import Product, Stage, choose_products
 from .reduce import across_lanes, lower_reduce
 from .sweeps import Home, Point, Sweeper
@@ -33,6 +33,8 @@ from .sweeps import Home, Point, Sweeper
 def lower(program: Program, target: Target, emitter: Emitter) -> Code:
     program = choose_products(program, target)
     layouts = Layouts(place(program), target)
+    if layouts.threads > 1:
+        layouts.shared |= taken_from(program)  # whatever their layout, other threads read them
     _Lowering(program, Sweeper(program, layouts, emitter)).run()
     return emitter.finish(program.name, layouts.threads)
 
@@ -47,7 +49,7 @@ class _Lowering:
         self.contested = self._contested_parameters()
 
     def _contested_parameters(self) -> set[Parameter]:
-        """Those where one thread of a task may touch what another has touched, one of them writing."""
+        """Those where two threads of a task may touch one element, and one of them write it."""
         accesses = [i for i, _ in walk(self.program.body) if isinstance(i, Load | Store)]
         return {
             store.parameter
@@ -61,14 +63,14 @@ class _Lowering:
 
     def run(self) -> None:
         sweeper, count = self.sweeper, self.program.tasks
-        with self.emitter.tasks(sweeper.index(count)) as register:
-            with self.barriers.block(repeats=True):
-                task = sweeper.name(register, integers.greatest(count))
-                for counter in reversed(self.program.grid):
-                    size = integers.maximum(counter.stop, 1)
-                    sweeper.registers[counter] = sweeper.index(task % size)
-                    task = task // size
-                self.block(self.program.body)
+        tasks = self.emitter.tasks(sweeper.index(count))
+        with tasks as register, self.barriers.block(repeats=True):
+            task = sweeper.name(register, integers.greatest(count))
+            for counter in reversed(self.program.grid):
+                size = integers.maximum(counter.stop, 1)
+                sweeper.registers[counter] = sweeper.index(task % size)
+                task = task // size
+            self.block(self.program.body)
 
     def block(self, body: list[Instruction]) -> None:
         for root in body:
@@ -89,11 +91,11 @@ class _Lowering:
         self.synchronise(loop)
         pipeline = Pipeline(sweeper, self.barriers, self.program, loop)
         pipeline.fill()
-        with self.emitter.loop(sweeper.index(loop.counter.stop)) as trip:
-            with self.barriers.block(repeats=True):
-                sweeper.registers[loop.counter] = trip
-                pipeline.advance(loop.counter.expr)
-                self.block(loop.body)
+        trips = self.emitter.loop(sweeper.index(loop.counter.stop))
+        with trips as trip, self.barriers.block(repeats=True):
+            sweeper.registers[loop.counter] = trip
+            pipeline.advance(loop.counter.expr)
+            self.block(loop.body)
 
     def synchronise(self, root: Instruction, home: Home | None = None) -> None:
         sweep = self.sweeps[root]
@@ -124,8 +126,11 @@ class _Lowering:
         elif isinstance(root, Product):
             lower_product(sweeper, root, home)
         else:
+            # Were each holder to update a shared cell, one might start from another's result.
+            contested = isinstance(root, Assign) and home.array.space is Space.LOCAL
             with sweeper.sweep(layout) as point:
-                access = sweeper.tile_access(tile, point, home)
+                owner = self.is_owner(layout) if contested else None
+                access = sweeper.tile_access(tile, point, home, owner)
                 sweeper.store(access, self.element(root, point))
         sweeper.homes[tile] = home
 
@@ -137,11 +142,8 @@ class _Lowering:
         element = self.sweeper.value(root.operand, point)
         # Fragments span whole multiples of 16, so what lies past the depth's end must add nothing.
         valid = self.sweeper.validity((root.depth,), point) if self.sweeper.target.mma else None
-        return (
-            element
-            if valid is None
-            else valid.select(element, self.emitter.constant(0, element.dtype))
-        )
+        zero = self.emitter.constant(0, element.dtype)
+        return element if valid is None else valid.select(element, zero)
 
     def effect(self, root: Store | Check, layout: Layout, point: Point) -> None:
         sweeper = self.sweeper

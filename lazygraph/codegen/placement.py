@@ -5,7 +5,6 @@ Needs: a tile program. Leaves: its *sweeps*, the instructions that each become o
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ from ..lang.program import (
     Assign,
     Axes,
     Axis,
-    Block,
     Cell,
     Computed,
     Constant,
@@ -33,9 +31,11 @@ from ..lang.program import (
     Program,
     Reduce,
     Store,
+    Take,
     Value,
     at_start,
     union,
+    volume,
     walk,
 )
 from .products import Stage
@@ -51,13 +51,14 @@ class Sweep:
     loads: list[Load] = field(default_factory=list)
 
 
-def volume(axes: Axes) -> int:
-    return math.prod(axis.extent for axis in axes)
-
-
 def place(program: Program) -> dict[Instruction, Sweep]:
     """The sweeps, last first. A value among them is kept in memory."""
     return _Placer(program).sweeps
+
+
+def taken_from(program: Program) -> set[Value]:
+    """The tiles that are read at other positions than the one being computed."""
+    return {take.operand for take, _ in walk(program.body) if isinstance(take, Take)}
 
 
 class _Placer:
@@ -66,6 +67,7 @@ class _Placer:
         self.position = {instruction: at for at, (instruction, _) in enumerate(order)}
         self.writes: dict[Parameter | Cell, list[int]] = defaultdict(list)
         self.free: set[Instruction] = set()  # worked out from indices alone
+        self.taken = taken_from(program)
         for at, (instruction, _) in enumerate(order):
             if isinstance(instruction, Store | Assign):
                 self.writes[_resource(instruction)].append(at)
@@ -78,29 +80,27 @@ class _Placer:
         for instruction, within in reversed(order):
             roots = consumers.pop(instruction, {})
             loops = tuple(block for block in within if isinstance(block, Loop))
-            if isinstance(instruction, Value):
-                if not roots:
-                    continue
-                keep = depths[instruction] >= _MAX_DEPTH or self._keeps(instruction, roots, loops)
-                for sweep in (self.sweeps[root] for root in roots):
-                    if keep or isinstance(instruction, Current):
-                        sweep.kept.append(instruction if keep else instruction.cell)  # type: ignore
-                    elif isinstance(instruction, Load):
-                        sweep.loads.append(instruction)
-            if not isinstance(instruction, Value) or keep:
-                roots, depths[instruction] = self._start(instruction, loops), 0
+            if isinstance(instruction, Value) and not roots:
+                continue
+            is_root = (
+                not isinstance(instruction, Value)
+                or depths[instruction] >= _MAX_DEPTH
+                or self._keeps(instruction, roots, loops)
+            )
+            if is_root:
+                if isinstance(instruction, Value):
+                    for root in roots:
+                        self.sweeps[root].kept.append(instruction)
+                self.sweeps[instruction] = Sweep(loops, _swept_axes(instruction))
+                roots, depths[instruction] = {instruction: None}, 0
+            for root in roots:  # the sweeps that compute it
+                if isinstance(instruction, Load):
+                    self.sweeps[root].loads.append(instruction)
+                elif isinstance(instruction, Current):
+                    self.sweeps[root].kept.append(instruction.cell)
             for source in instruction.inputs():
                 consumers[source] |= roots
                 depths[source] = max(depths[source], depths[instruction] + 1)
-
-    def _start(self, root: Instruction, loops: tuple[Loop, ...]) -> dict[Instruction, None]:
-        axes = union([root.operand.axes, root.over]) if isinstance(root, Reduce) else root.axes
-        sweep = self.sweeps[root] = Sweep(loops, axes)
-        if isinstance(root, Load):
-            sweep.loads.append(root)
-        elif isinstance(root, Current):
-            sweep.kept.append(root.cell)
-        return {root: None}
 
     def _is_free(self, value: Instruction) -> bool:
         if isinstance(value, Apply):
@@ -109,6 +109,8 @@ class _Placer:
         return isinstance(value, Argument | Position | Holds)
 
     def _keeps(self, value: Value, roots: dict[Instruction, None], loops: tuple[Loop, ...]) -> bool:
+        if value in self.taken:
+            return True
         if value in self.free:
             return False
         if isinstance(value, Reduce | Dot | Stage) or not value.axes:
@@ -117,17 +119,15 @@ class _Placer:
             return True
         if isinstance(value, Load | Current):
             return any(self._is_overwritten(value, root) for root in roots)
-        assert isinstance(value, Apply)
+        if not isinstance(value, Apply):
+            return False  # it only reads a kept tile
         if value.op is Math.CAST and not isinstance(value.operands[0], Apply):
             return False
-        root = next(iter(roots))
-        repeated = not isinstance(root, Block) and volume(self.sweeps[root].axes) > volume(
-            value.axes
-        )
-        return len(roots) > 1 or repeated
+        root, *others = roots
+        return bool(others) or volume(self.sweeps[root].axes) > volume(value.axes)
 
     def _is_overwritten(self, read: Load | Current, root: Instruction) -> bool:
-        """Whether memory may change between a read's place in the program and a sweep's use of it."""
+        """Whether memory may change between a read's place in the program and its sweep."""
         writes = self.writes[_resource(read)]
         following = writes[bisect_right(writes, self.position[read]) :]
         if not following or following[0] > self.position[root]:
@@ -137,9 +137,12 @@ class _Placer:
         if isinstance(read, Current):
             return False  # an element of a cell is only ever computed from that same element
         assert isinstance(root, Store)
-        return (read.address, read.dtype) != (root.address, root.value.dtype) or not is_injective(
-            root
-        )
+        same = (read.address, read.dtype) == (root.address, root.value.dtype)
+        return not (same and is_injective(root))
+
+
+def _swept_axes(root: Instruction) -> Axes:
+    return union([root.operand.axes, root.over]) if isinstance(root, Reduce) else root.axes
 
 
 def _resource(access: Load | Store | Current | Assign) -> Parameter | Cell:

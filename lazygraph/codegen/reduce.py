@@ -10,7 +10,7 @@ import math
 from ..ir import dtypes
 from ..ir.integers import Int
 from ..ir.scalar import Math, identity
-from ..lang.program import Apply, Reduce
+from ..lang.program import Apply, Reduce, Value
 from . import arithmetic
 from .barriers import Barriers
 from .emitter import Register, Space
@@ -41,18 +41,12 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     def partial(point: Point) -> Register:
         total = _in_thread(sweeper, root, over, point)
         for bit in shuffled:
-            # Both partners put the lower thread's value first, and so agree to the last bit.
-            other, upper = (
-                sweeper.group.shuffle(total, bit),
-                sweeper.index(sweeper.thread // bit % 2) != 0,
-            )
-            symmetric = root.op in (Math.ADD, Math.MUL)
-            pair = (
-                (total, other)
-                if symmetric
-                else (upper.select(other, total), upper.select(total, other))
-            )
-            total = _combine(root.op, *pair)
+            other = sweeper.group.shuffle(total, bit)
+            if root.op in (Math.MAX, Math.MIN):
+                # Both partners put the lower thread's value first, and so pick the same zero.
+                upper = sweeper.index(sweeper.thread // bit % 2) != 0
+                total, other = upper.select(other, total), upper.select(total, other)
+            total = _combine(root.op, total, other)
         return total
 
     if not exchanged:
@@ -64,8 +58,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     for axis, spread in reversed(kept.items()):
         strides[axis], size = size, size * spread.coverage
     peers = 1 << len(exchanged)
-    dtype = dtypes.uint8 if root.dtype == dtypes.bool_ else root.dtype
-    array = sweeper.emitter.allocate(Space.LOCAL, dtype, size * peers)
+    array = sweeper.array(Space.LOCAL, root.dtype, size * peers)
 
     def slot(peer: Int) -> Home:
         return Home(array, strides, size, by_register=False, base=peer * size)
@@ -85,22 +78,24 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
         sweeper.store(sweeper.tile_access(root, point, home), sweeper.emitter.get(total))
 
 
+def _factors(root: Reduce) -> tuple[Value, ...]:
+    """Those of a sum of products, which multiply-adds can compute."""
+    if root.op is not Math.ADD or root.dtype not in dtypes.FLOATS:
+        return ()
+    term = root.operand
+    return term.operands if isinstance(term, Apply) and term.op is Math.MUL else ()
+
+
 def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Register:
     emitter, operand = sweeper.emitter, root.operand
     run = math.prod(spread.run for spread in over.values())
     start = emitter.constant(identity(root.op, root.dtype), root.dtype)
     total = emitter.variable(emitter.splat(start, run * outer.width))
-    fused = (
-        root.op is Math.ADD
-        and root.dtype in dtypes.FLOATS
-        and isinstance(operand, Apply)
-        and operand.op is Math.MUL
-        and operand not in sweeper.homes
-    )
+    factors = _factors(root) if operand not in sweeper.homes else ()
     with sweeper.sweep(over, outer) as point:
         so_far = emitter.get(total)
-        if fused and isinstance(operand, Apply):
-            a, b = (sweeper.value(factor, point) for factor in operand.operands)
+        if factors:
+            a, b = (sweeper.value(factor, point) for factor in factors)
             updated = a.fma(b, so_far)
         else:
             updated = _combine(root.op, so_far, sweeper.value(operand, point))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -29,6 +29,7 @@ from ..lang.program import (
     Position,
     Program,
     Store,
+    Take,
     Value,
     axes_of,
 )
@@ -95,11 +96,11 @@ class Home:
     base: Int = 0
 
     def address(self, point: Point) -> Int:
-        at = {
-            a: point.at[a].register if self.by_register else point.at[a].offset
-            for a in self.strides
-        }
-        return sum((at[axis] * step for axis, step in self.strides.items()), self.base)
+        address = self.base
+        for axis, step in self.strides.items():
+            at = point.at[axis]
+            address += (at.register if self.by_register else at.offset) * step
+        return address
 
 
 class Sweeper:
@@ -146,9 +147,8 @@ class Sweeper:
         unroll = not alone and math.prod(s.repeats * s.run for s in layout.values()) <= _UNROLL
         with ExitStack() as loops:
             for axis, spread in layout.items():
-                count = (
-                    ceil_div(self.valid_count(axis, point), spread.run) if alone else spread.repeats
-                )
+                runs = ceil_div(self.valid_count(axis, point), spread.run)
+                count = runs if alone else spread.repeats
                 repeat = loops.enter_context(self.loop(count, unroll))
                 point = self.step(point, axis, spread, repeat, valid=alone and spread.run == 1)
             yield point
@@ -172,9 +172,9 @@ class Sweeper:
         parts = []
         for atom, scale in integers.terms(index).items():
             part = self._atom(atom, point, dtype)
-            parts.append(
-                part if scale == 1 else self.emitter.apply(Math.MUL, part, scale, exact=exact)
-            )
+            if scale != 1:
+                part = self.emitter.apply(Math.MUL, part, scale, exact=exact)
+            parts.append(part)
         if integers.constant(index) or not parts:
             parts.append(self.emitter.constant(integers.constant(index), dtype))
         parts.sort(key=lambda part: part.width)
@@ -209,17 +209,14 @@ class Sweeper:
         """Whether a resolved expression is nonnegative. None means that it always is."""
         if integers.least(margin) >= 0:
             return None
-        if point.lane in leaves(margin) and point.lane not in leaves(
-            whole := margin // point.width
-        ):
+        whole = margin // point.width
+        if point.lane in leaves(margin) and point.lane not in leaves(whole):
             margin = whole  # the lanes pass or fail together
         narrow = dtypes.int32 if self._varies(margin, point) and _fits(margin) else None
         return self.index(margin, point, narrow) >= 0
 
     def validity(self, axes: Axes, point: Point, *others: Register | None) -> Register | None:
-        tests = [*(self.holds(margin, point) for margin in point.margins(axes)), *others]
-        needed = [test for test in tests if test is not None]
-        return reduce(operator.and_, needed) if needed else None
+        return _all_of([*(self.holds(margin, point) for margin in point.margins(axes)), *others])
 
     # Memory
 
@@ -227,10 +224,8 @@ class Sweeper:
         self, array: Array, dtype: DType, address: Int, point: Point,
         alignment: int = 16, mask: Register | None = None,
     ) -> Access:  # fmt: skip
-        dtype = dtypes.uint8 if dtype == dtypes.bool_ else machine_type(dtype)
-        pairs = [
-            pair for pair in integers.terms(address).items() if self._varies(pair[0].expr, point)
-        ]
+        dtype = _stored_type(dtype)
+        pairs = [(a, n) for a, n in integers.terms(address).items() if self._varies(a.expr, point)]
         varying = integers.linear(pairs, 0)
         base = address - varying
         step: int | Register = integers.terms(varying).get(point.lane, 0)
@@ -264,15 +259,18 @@ class Sweeper:
             size *= spread.repeats * spread.run if by_register else self.layouts.padded[axis]
             if shared and len(strides) == 1 < len(layout):
                 size += 16 // tile.dtype.itemsize  # so that a column's elements lie in many banks
-        dtype = dtypes.uint8 if tile.dtype == dtypes.bool_ else machine_type(tile.dtype)
-        array = self.emitter.allocate(
-            Space.LOCAL if shared else Space.PRIVATE, dtype, size * copies
-        )
-        return Home(array, strides, size, by_register)
+        space = Space.LOCAL if shared else Space.PRIVATE
+        return Home(self.array(space, tile.dtype, size * copies), strides, size, by_register)
 
-    def tile_access(self, tile: Value | Cell, point: Point, home: Home | None = None) -> Access:
+    def array(self, space: Space, dtype: DType, count: int) -> Array:
+        return self.emitter.allocate(space, _stored_type(dtype), count)
+
+    def tile_access(
+        self, tile: Value | Cell, point: Point, home: Home | None = None,
+        mask: Register | None = None,
+    ) -> Access:  # fmt: skip
         home = home or self.homes[tile]
-        return self.access(home.array, tile.dtype, home.address(point), point)
+        return self.access(home.array, tile.dtype, home.address(point), point, mask=mask)
 
     # Tiles
 
@@ -292,11 +290,8 @@ class Sweeper:
                 return self.emitter.literal(value.bits, machine_type(value.dtype))
             case Argument():
                 bits = self.registers[value.variable].to(dtypes.unsigned(value.dtype.itemsize))
-                return (
-                    bits != 0
-                    if value.dtype == dtypes.bool_
-                    else bits.view(machine_type(value.dtype))
-                )
+                is_bool = value.dtype == dtypes.bool_
+                return bits != 0 if is_bool else bits.view(machine_type(value.dtype))
             case Position():
                 return self.index(point.resolve(value.index), point).to(value.dtype)
             case Holds():
@@ -306,9 +301,30 @@ class Sweeper:
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
                 return self.read(value.cell, point)
+            case Take():
+                return self._take(value, point)
         assert isinstance(value, Apply)
         operands = [self.value(operand, point) for operand in value.operands]
         return arithmetic.compute(value.op, operands, value.operands[-1].dtype, value.dtype)
+
+    def _take(self, take: Take, point: Point) -> Register:
+        home, along = self.homes[take.operand], take.along
+        offset = point.resolve(take.position - along.start)
+        source = Point(point.at | {along: Coordinate(offset)}, point.lane, point.trips)
+        margins = (offset, along.extent - 1 - offset, *source.margins((along,)))
+        mask = _all_of(self.holds(margin, point) for margin in dict.fromkeys(margins))
+        access = self.access(home.array, take.dtype, home.address(source), point, mask=mask)
+        return self.load(access, take.dtype)
+
+
+def _all_of(tests: Iterable[Register | None]) -> Register | None:
+    """None stands for true."""
+    needed = [test for test in tests if test is not None]
+    return reduce(operator.and_, needed) if needed else None
+
+
+def _stored_type(dtype: DType) -> DType:
+    return dtypes.uint8 if dtype == dtypes.bool_ else machine_type(dtype)
 
 
 def _fits(index: Int) -> bool:

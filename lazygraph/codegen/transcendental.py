@@ -82,7 +82,7 @@ def _erfc_tail() -> list[float]:
     """`erfc(x) * exp(x * x)` for x from 1 to 4, as a polynomial in 1 / x."""
     scaled = np.vectorize(lambda t: math.erfc(1 / t) * math.exp(1 / t**2))
     fit = np.polynomial.Chebyshev.interpolate(scaled, 8, [0.25, 1])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
 
 
 def erf(x: Register) -> Register:

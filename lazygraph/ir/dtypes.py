@@ -37,10 +37,17 @@ _OF_PYTHON: dict[Any, DType] = {bool: bool_, int: int64, float: float32}
 
 def as_dtype(spec: Any) -> DType:
     """The dtype that a user means by a dtype, a NumPy type, a Python type or a name."""
+    if spec is None:  # which NumPy would take for float64
+        raise TypeError("expected a dtype, got None")
     dtype = np.dtype(spec) if spec is not float else float32
     if dtype not in ALL:
         raise TypeError(f"dtype {dtype} is not supported: use bool, an integer or a real type")
     return dtype
+
+
+def as_python(value: Any) -> Any:
+    """NumPy's scalars count as Python's. Anything else comes back as it is."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 @cache
@@ -86,6 +93,8 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 
 def to_bits(value: Number, dtype: DType) -> int:
     """A value's bit pattern. Constants are kept so, to tell -0.0 from 0.0 and match NaN to NaN."""
+    if dtype == bfloat16:
+        value = float(value)  # ml_dtypes takes no int past 64 bits
     with np.errstate(over="ignore"):
         return int.from_bytes(np.array(value, dtype).tobytes(), "little")
 

@@ -59,6 +59,11 @@ class Compound(Atom):
     least: int = field(compare=False)
     greatest: int = field(compare=False)
 
+    def of(self, left: Int, right: Int) -> Any:
+        """The same function of other operands. A divisor is 0 only where nothing is used."""
+        divides = self.function in (operator.floordiv, operator.mod)
+        return 0 if divides and right == 0 else self.function(left, right)
+
 
 class Expr:
     """`constant + sum(coefficient * atom)`. Equality is structural."""
@@ -232,7 +237,7 @@ def substitute(value: Int, replace: Callable[[Any], Int | None]) -> Int:
     for atom, scale in terms(value).items():
         new = replace(atom)
         if new is None and isinstance(atom, Compound):
-            new = atom.function(substitute(atom.left, replace), substitute(atom.right, replace))
+            new = atom.of(substitute(atom.left, replace), substitute(atom.right, replace))
         result = result + (atom.expr if new is None else new) * scale
     return result
 
@@ -266,10 +271,10 @@ def evaluate(value: Int, values: Mapping[Any, int] | None = None) -> int:
     result = value.constant
     atom: Any
     for atom, scale in value.terms.items():
-        if not isinstance(atom, Compound):
+        if isinstance(atom, Compound):
+            result += scale * atom.of(evaluate(atom.left, values), evaluate(atom.right, values))
+        else:
             result += scale * (atom.value if values is None else values[atom])
-        elif (right := evaluate(atom.right, values)) or atom.function in (operator.mul, minimum):
-            result += scale * atom.function(evaluate(atom.left, values), right)
     return result
 
 

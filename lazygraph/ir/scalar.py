@@ -67,13 +67,21 @@ REAL_VALUED = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FMA}
 COSTLY = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FLOORDIV, Math.MOD, Math.POW}
 
 
+def common_type(name: str, *kinds: DType | type) -> DType:
+    """The type that operands promote to, or an error that names their operation."""
+    try:
+        return dtypes.promote(*kinds)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}") from None
+
+
 @cache
 def signature(op: Math, *kinds: DType | type) -> tuple[tuple[DType, ...], DType]:
     """The types that the operands are cast to, and the type of the result."""
+    promoted = kinds[1:] if op is Math.WHERE else (*kinds, float) if op in REAL_VALUED else kinds
+    common = common_type(op.value, *promoted)
     if op is Math.WHERE:
-        common = dtypes.promote(*kinds[1:])
         return (dtypes.bool_, common, common), common
-    common = dtypes.promote(*kinds, float) if op in REAL_VALUED else dtypes.promote(*kinds)
     if op in BITWISE and common in dtypes.FLOATS:
         raise TypeError(f"{op.value}: expected integers or bools, got {common}")
     if common == dtypes.bool_:

@@ -87,8 +87,8 @@ class View(NamedTuple):
         return View(tuple(map(function, self.shape)), self.strides, function(self.offset))
 
     def permute(self, order: Sequence[int]) -> View:
-        shape, strides = (tuple(part[axis] for axis in order) for part in self[:2])
-        return View(shape, strides, self.offset)  # type: ignore[arg-type]
+        shape = tuple(self.shape[axis] for axis in order)
+        return View(shape, tuple(self.strides[axis] for axis in order), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
         return View(shape, (0,) * (len(shape) - len(self.shape)) + self.strides, self.offset)

@@ -1,9 +1,12 @@
 """The tile language, in which users' kernels and our own are written. See docs/kernels.md."""
 
-from .control import carry, range, span, task, tile, tiles, when
+from .control import carry, range, span, task, tile, tiles, twin, when
 from .functions import (
     ceil,
     cos,
+    cummax,
+    cummin,
+    cumsum,
     dot,
     erf,
     exp,
@@ -19,13 +22,16 @@ from .functions import (
     sin,
     sqrt,
     sum,
+    take,
     tanh,
     where,
 )
+from .interpreter import interpret
 from .values import Carry, Index, Reference, Tile
 
 __all__ = [
-    "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "dot", "erf", "exp", "expm1",
-    "floor", "fma", "log", "log1p", "max", "maximum", "min", "minimum", "range", "sin", "span",
-    "sqrt", "sum", "tanh", "task", "tile", "tiles", "when", "where",
+    "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "cummax", "cummin", "cumsum",
+    "dot", "erf", "exp", "expm1", "floor", "fma", "interpret", "log", "log1p", "max", "maximum",
+    "min", "minimum", "range", "sin", "span", "sqrt", "sum", "take", "tanh", "task", "tile",
+    "tiles", "twin", "when", "where",
 ]  # fmt: skip

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..errors import KernelError
-from ..ir import integers
+from ..ir import integers, scalar
 from .printer import describe
 from .program import (
     Axis,
     Block,
+    Cell,
     Constant,
     Counter,
     Instruction,
@@ -21,12 +25,16 @@ from .program import (
     Parameter,
     Program,
     Value,
+    volume,
     walk,
 )
 from .target import Target
 
+MAX_POSITIONS = 1 << 20  # of one tile, which may have to fit on a thread's stack
+
 T = TypeVar("T", bound=Instruction)
 _tracing = threading.local()
+_OWN_FILES = (str(Path(__file__).parent) + os.sep, scalar.__file__)
 
 
 class Builder:
@@ -36,6 +44,7 @@ class Builder:
         self.program = Program(re.sub(r"\W", "_", name, flags=re.ASCII)[:60], [], [], [])
         self._bodies = [self.program.body]
         self._scopes: list[set[Any]] = [set()]
+        self.lines: dict[Instruction, str] | None = None  # where each was written, if wanted
 
     def parameter(self, alignment: int) -> Parameter:
         parameters = self.program.parameters
@@ -43,9 +52,8 @@ class Builder:
         return parameters[-1]
 
     def task(self, count: integers.Int) -> Counter:
-        if len(self._bodies) > 1 or any(
-            isinstance(a, integers.Ranged) for a in integers.leaves(count)
-        ):
+        varies = any(isinstance(atom, integers.Ranged) for atom in integers.leaves(count))
+        if len(self._bodies) > 1 or varies:
             raise KernelError("tasks must be declared outside loops, with a count known at launch")
         self.program.grid.append(Counter(0, count))
         return self.declare(self.program.grid[-1])
@@ -58,11 +66,19 @@ class Builder:
         atoms = [atom for index in instruction.indices() for atom in integers.leaves(index)]
         needs: list[Any] = [v for v in instruction.inputs() if not isinstance(v, Constant)]
         needs += [atom for atom in atoms if isinstance(atom, Counter | Axis)]
+        needs += [field for field in vars(instruction).values() if isinstance(field, Cell)]
         if not all(any(need in scope for scope in self._scopes) for need in needs):
             raise KernelError(
                 "a tile is used outside the loop or condition that computed it; "
-                "keep it in a lang.carry"
+                "keep it in a lang.carry made before that"
             )
+        if (positions := volume(instruction.axes)) > MAX_POSITIONS:
+            raise KernelError(
+                f"a tile of {positions} positions is past the limit of {MAX_POSITIONS}; "
+                "split an axis with lang.tile or lang.tiles"
+            )
+        if self.lines is not None:
+            self.lines[instruction] = _kernel_line()
         self._bodies[-1].append(instruction)
         return self.declare(instruction)
 
@@ -81,6 +97,14 @@ class Builder:
         _drop_unused(self.program.body)
         self.program.text, self.program.variables = describe(self.program)
         return self.program
+
+
+def _kernel_line() -> str:
+    """The innermost running line that is not the language's own."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_OWN_FILES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def _drop_unused(body: list[Instruction]) -> None:

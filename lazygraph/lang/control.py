@@ -11,37 +11,27 @@ from typing import Any
 from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
-from . import program
-from .builder import builder
-from .program import Axis, Counter, axes_of, union
-from .values import Carry, Index, Tile, as_index, as_value, kind_of
-
-MAX_EXTENT = 1 << 20
+from . import program, rebinding
+from .builder import MAX_POSITIONS, builder
+from .program import Axis, Counter, union
+from .values import Carry, Index, Tile, as_axis, as_index, as_value, axes_in, kind_of
 
 
 def _scalar(name: str, operand: Any) -> Int:
     index = as_index(operand)
-    if axes_of(index):
+    if axes_in(operand):
         raise KernelError(f"{name}: a bound must be a single number, not a tile with axes")
     return index
 
 
 def _extent(name: str, size: Int, block: int) -> int:
-    if not 1 <= operator.index(block) <= MAX_EXTENT:
-        raise KernelError(f"{name}: a tile must have 1 to {MAX_EXTENT} positions, got {block}")
-    return max(1, min(block, integers.greatest(size)))
+    if not 1 <= operator.index(block) <= MAX_POSITIONS:
+        raise KernelError(f"{name}: a tile must have 1 to {MAX_POSITIONS} positions, got {block}")
+    return max(1, min(operator.index(block), integers.greatest(size)))
 
 
 def _axis(start: Int, stop: Int, extent: int) -> Index:
     return Index(builder().declare(Axis(start, stop, extent)).expr)
-
-
-def as_axis(operand: Any) -> Axis:
-    if isinstance(operand, Index):
-        for axis in axes_of(operand.index):
-            if operand.index == axis.expr:
-                return axis
-    raise KernelError("expected an axis, as lang.tile, lang.tiles or lang.span give")
 
 
 def task(count: Any) -> Index:
@@ -63,29 +53,26 @@ def span(size: Any) -> Index:
     return _axis(0, size, _extent("span", size, max(1, integers.greatest(size))))
 
 
+def twin(axis: Index) -> Index:
+    """A second axis over the same positions, for tiles that pair each position with the others."""
+    first = as_axis(axis)
+    return _axis(first.start, first.stop, first.extent)
+
+
 def _loop(count: Int) -> Iterator[Int]:
     """Trace one trip. The caller of the caller is the kernel's own `for` statement."""
-    if count == 1:
-        yield 0
-        return
-    frame = sys._getframe(2)
-    before = {name: held for name, held in frame.f_locals.items() if type(held) is Tile}
-    loop = program.Loop((), [], Counter(0, count))
-    with builder().inside(loop):
-        yield loop.counter.expr
-    used = {value for instruction, _ in program.walk(loop.body) for value in instruction.inputs()}
-    for name, held in before.items():
-        if frame.f_locals.get(name) is not held and held.value in used:
-            raise KernelError(
-                f"{name} is rebound in a lang loop, whose body is traced only once; "
-                f"write {name} = lang.carry(...) before the loop and {name}.set(...) in it"
-            )
+    with rebinding.refused(sys._getframe(2)):
+        if count == 1:
+            yield 0
+            return
+        loop = program.Loop((), [], Counter(0, count))
+        with builder().inside(loop):
+            yield loop.counter.expr
 
 
 def _bounds(name: str, start: Any, stop: Any) -> tuple[Int, Int]:
-    return (
-        (0, _scalar(name, start)) if stop is None else (_scalar(name, start), _scalar(name, stop))
-    )
+    start, stop = (0, start) if stop is None else (start, stop)
+    return _scalar(name, start), _scalar(name, stop)
 
 
 def range(start: Any, stop: Any = None, step: int = 1) -> Iterator[Index]:
@@ -119,4 +106,5 @@ def carry(initial: Any, *axes: Index, dtype: Any = None) -> Carry:
     """A tile that loops can update. It has the axes of `initial` and any others given."""
     dtype = dtypes.promote(kind_of(initial)) if dtype is None else dtypes.as_dtype(dtype)
     value = as_value(initial, dtype)
-    return Carry(program.Cell(dtype, union([map(as_axis, axes), value.axes]))).set(Tile(value))
+    cell = program.Cell(dtype, union([map(as_axis, axes), value.axes]))
+    return Carry(builder().declare(cell)).set(Tile(value))

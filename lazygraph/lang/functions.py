@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ..errors import KernelError
 from ..ir import dtypes
-from ..ir.scalar import Math
+from ..ir.scalar import Math, common_type
 from . import program
-from .control import as_axis
-from .values import Index, Tile, apply, as_value, emit
+from .values import Index, Tile, apply, as_axis, as_index, as_value, axes_in, emit, kind_of
 
 exp, expm1, log, log1p, sqrt, sin, cos, tanh, erf, floor, ceil, maximum, minimum, where, fma = (
     partial(apply, Math(name))
@@ -32,14 +30,52 @@ def reduce(op: Math, tile: Any, *axes: Index) -> Tile:
     return emit(program.Reduce(kept, value.dtype, op, value, over))
 
 
+def _summable(tile: Any) -> Tile:
+    """As in NumPy, bools and integers are summed in 64 bits."""
+    given = Tile(as_value(tile))
+    return given if given.dtype in dtypes.FLOATS | {dtypes.uint64} else given.astype(int)
+
+
 def sum(tile: Any, *axes: Index) -> Tile:
-    value = as_value(tile)
-    counts = value.dtype not in dtypes.FLOATS and value.dtype != dtypes.uint64
-    return reduce(Math.ADD, Tile(value).astype(int) if counts else Tile(value), *axes)
+    return reduce(Math.ADD, _summable(tile), *axes)
 
 
 max: Callable[..., Tile] = partial(reduce, Math.MAX)
 min: Callable[..., Tile] = partial(reduce, Math.MIN)
+
+
+def take(tile: Any, axis: Index, position: Any) -> Tile:
+    """What a tile is where `axis` equals `position`. Zero if that is not one of its positions.
+
+    The result has the tile's other axes, and those of `position`.
+    """
+    value, along = as_value(tile), as_axis(axis)
+    if along not in value.axes:
+        raise KernelError("take: the tile does not have this axis")
+    axes = program.union(axes_in(position) if own is along else [own] for own in value.axes)
+    return emit(program.Take(axes, value.dtype, value, along, as_index(position)))
+
+
+def _scan(op: Math, tile: Any, axis: Index) -> Tile:
+    """Each round doubles how many positions, up to its own, an element has combined."""
+    along, value = as_axis(axis), as_value(tile)
+    if along not in value.axes:  # it is the same all along
+        value = as_value(where(axis >= axis.start, tile, tile), value.dtype)
+    total = Tile(value).astype(dtypes.accumulator(value.dtype))
+    for step in range((along.extent - 1).bit_length()):
+        earlier = axis - (1 << step)
+        combined = apply(op, take(total, axis, earlier), total)
+        total = where(earlier >= axis.start, combined, total)
+    return total
+
+
+def cumsum(tile: Any, axis: Index) -> Tile:
+    """The sum of the tile's positions along an axis, up to and including each."""
+    return _scan(Math.ADD, _summable(tile), axis)
+
+
+cummax: Callable[[Any, Index], Tile] = partial(_scan, Math.MAX)
+cummin: Callable[[Any, Index], Tile] = partial(_scan, Math.MIN)
 
 
 def dot(left: Tile, right: Tile, initial: Any = 0) -> Tile:
@@ -47,7 +83,7 @@ def dot(left: Tile, right: Tile, initial: Any = 0) -> Tile:
 
     The products have the operands' precision and are summed in float32 at least.
     """
-    common = dtypes.promote(left.dtype, right.dtype)
+    common = common_type("dot", kind_of(left), kind_of(right))
     a, b = as_value(left, common), as_value(right, common)
     shared = [axis for axis in a.axes if axis in b.axes]
     if (len(a.axes), len(b.axes), len(shared)) != (2, 2, 1):
@@ -55,7 +91,7 @@ def dot(left: Tile, right: Tile, initial: Any = 0) -> Tile:
             "dot: expected two tiles of two axes each, with one in common; "
             f"they have {len(a.axes)} and {len(b.axes)}, with {len(shared)} in common"
         )
-    axes = tuple(filter(partial(operator.is_not, shared[0]), a.axes + b.axes))
+    axes = tuple(axis for axis in a.axes + b.axes if axis is not shared[0])
     start = as_value(initial, dtypes.accumulator(common))
     if not set(start.axes) <= set(axes):
         raise KernelError("dot: the initial value has an axis that the product lacks")

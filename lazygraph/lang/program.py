@@ -7,9 +7,11 @@ combine by axis and not by dimension number, and an axis knows where its valid p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
@@ -44,6 +46,10 @@ Axes = tuple[Axis, ...]
 
 def union(groups: Iterable[Iterable[Axis]]) -> Axes:
     return tuple(dict.fromkeys(axis for group in groups for axis in group))
+
+
+def volume(axes: Axes) -> int:
+    return math.prod(axis.extent for axis in axes)
 
 
 def axes_of(index: Int) -> Axes:
@@ -84,7 +90,7 @@ class Cell:
 class Instruction:
     axes: Axes
 
-    def _fields(self, kind: type) -> Iterator:
+    def _fields(self, kind: type) -> Iterator[Any]:
         for held in vars(self).values():
             for item in held if isinstance(held, tuple) else [held]:
                 if isinstance(item, kind):
@@ -156,6 +162,15 @@ class Reduce(Value):
     op: Math
     operand: Value
     over: Axes
+
+
+@dataclass(eq=False)
+class Take(Value):
+    """The operand at another position along one of its axes. Zero where that is not valid."""
+
+    operand: Value
+    along: Axis
+    position: Int
 
 
 @dataclass(eq=False)
@@ -246,8 +261,8 @@ class Program:
 
     @cached_property
     def accesses(self) -> list[tuple[int, Region, bool]]:
-        """For each distinct load and store: the parameter's number, the region, and if it writes."""
-        found = {}
+        """Each distinct load and store: the parameter's number, the region, and if it writes."""
+        found: dict[tuple[int, Region, bool], None] = {}
         for access, _ in walk(self.body):
             if isinstance(access, Load | Store):
                 dtype = access.dtype if isinstance(access, Load) else access.value.dtype

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NoReturn
 
-import numpy as np
-
 from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
@@ -18,7 +16,7 @@ from ..ir.symbol import LIMIT, Symbol, unwrap, wrap
 from ..ir.view import View
 from . import program
 from .builder import builder
-from .program import Axes, Value, axes_of, union
+from .program import Axes, Axis, Value, axes_of, union
 
 _INDEX_ARITHMETIC: dict[Math, Callable[..., Any]] = {
     Math.NEG: operator.neg,
@@ -67,16 +65,26 @@ class Tile(Operators):
 class Index(Tile):
     """An integer tile that the compiler can reason about, and so load whole vectors with."""
 
-    def __init__(self, index: Int) -> None:
+    def __init__(self, index: Int, axes: Axes = ()) -> None:
         self.index = index
+        self.axes = union([axes, axes_of(index)])  # `i // 8` keeps its axis even if it is always 0
 
     @property
     def value(self) -> Value:
-        return builder().add(program.Position(axes_of(self.index), dtypes.int64, self.index))
+        return builder().add(program.Position(self.axes, dtypes.int64, self.index))
 
     @property
     def dtype(self) -> DType:
         return dtypes.int64
+
+    @property
+    def start(self) -> Index:
+        """Of an axis: its first position."""
+        return Index(as_axis(self).start)
+
+
+def _updating(op: Math) -> Any:
+    return lambda self, other: self.set(apply(op, self, other))
 
 
 class Carry(Tile):
@@ -102,14 +110,10 @@ class Carry(Tile):
         builder().add(program.Assign(self._cell.axes, self._cell, value))
         return self
 
-    def __iadd__(self, other: Any) -> Carry:
-        return self.set(self + other)
-
-    def __isub__(self, other: Any) -> Carry:
-        return self.set(self - other)
-
-    def __imul__(self, other: Any) -> Carry:
-        return self.set(self * other)
+    __iadd__, __isub__, __imul__ = map(_updating, (Math.ADD, Math.SUB, Math.MUL))
+    __itruediv__, __ifloordiv__, __imod__ = map(_updating, (Math.DIV, Math.FLOORDIV, Math.MOD))
+    __iand__, __ior__, __ixor__ = map(_updating, (Math.AND, Math.OR, Math.XOR))
+    __ilshift__, __irshift__, __ipow__ = map(_updating, (Math.SHL, Math.SHR, Math.POW))
 
 
 def emit(value: Value) -> Tile:
@@ -121,20 +125,29 @@ def kind_of(operand: Any) -> DType | type:
         return int
     if isinstance(operand, Tile):
         return operand.dtype
-    if isinstance(operand, np.generic):
-        operand = operand.item()
-    if not isinstance(operand, bool | int | float):
-        hint = "; index it to load a tile" if isinstance(operand, Reference) else ""
-        raise KernelError(f"expected a tile or a number, got {type(operand).__name__}{hint}")
-    return type(operand)
+    operand = dtypes.as_python(operand)
+    for kind in (bool, int, float):
+        if isinstance(operand, kind):
+            return kind
+    hint = "; index it to load a tile" if isinstance(operand, Reference) else ""
+    raise KernelError(f"expected a tile or a number, got {type(operand).__name__}{hint}")
+
+
+def axes_in(operand: Any) -> Axes:
+    if isinstance(operand, Index):
+        return operand.axes
+    if isinstance(operand, Carry):
+        return operand._cell.axes
+    return operand.value.axes if isinstance(operand, Tile) else ()
 
 
 def as_value(operand: Any, dtype: DType | None = None) -> Value:
-    dtype = dtypes.promote(kind_of(operand)) if dtype is None else dtype
+    kind = kind_of(operand)
+    dtype = dtypes.promote(kind) if dtype is None else dtype
     if isinstance(operand, Symbol | Expr):
         operand = Index(unwrap(operand))
     if not isinstance(operand, Tile):
-        return program.constant(operand, dtype)
+        return program.constant(dtypes.as_python(operand), dtype)
     value = operand.value
     if value.dtype == dtype:
         return value
@@ -144,31 +157,43 @@ def as_value(operand: Any, dtype: DType | None = None) -> Value:
 def as_index(operand: Any) -> Int:
     if isinstance(operand, Index):
         return operand.index
-    if not isinstance(operand, Tile):
+    kind = kind_of(operand)
+    if kind is int:
         return unwrap(operand)
-    if operand.dtype not in dtypes.INTEGERS:
-        raise KernelError(f"an index must be an integer, got {operand.dtype}")
-    least, greatest = dtypes.limits(operand.dtype)  # no tensor reaches LIMIT, so checks remain
-    return program.Computed(operand.value, max(least, -LIMIT), min(greatest, LIMIT) + 1).expr
+    if kind not in dtypes.INTEGERS:
+        raise KernelError(f"an index must be an integer, got {dtypes.promote(kind)}")
+    # Addresses are signed, so the largest uint64 must be checked as the negatives that they become.
+    value = as_value(operand, dtypes.int64 if kind == dtypes.uint64 else operand.dtype)
+    least, greatest = dtypes.limits(value.dtype)  # no tensor reaches LIMIT, so checks remain
+    return program.Computed(value, max(least, -LIMIT), min(greatest, LIMIT) + 1).expr
 
 
-def holds(index: Int) -> Tile:
+def as_axis(operand: Any) -> Axis:
+    if isinstance(operand, Index):
+        for axis in operand.axes:
+            if operand.index == axis.expr:
+                return axis
+    raise KernelError("expected an axis, as lang.tile, lang.tiles or lang.span give")
+
+
+def holds(index: Int, axes: Axes = ()) -> Tile:
     """Whether `index >= 0`."""
-    return emit(program.Holds(axes_of(index), dtypes.bool_, index))
+    return emit(program.Holds(union([axes, axes_of(index)]), dtypes.bool_, index))
 
 
 def apply(op: Math, *operands: Any) -> Tile:
     kinds = [kind_of(operand) for operand in operands]
     if all(kind is int for kind in kinds):
         indices = [as_index(operand) for operand in operands]
+        axes = union(map(axes_in, operands))
         if op in (Math.LT, Math.LE):
-            return holds(indices[1] - indices[0] - (op is Math.LT))
+            return holds(indices[1] - indices[0] - (op is Math.LT), axes)
         divides = op in (Math.FLOORDIV, Math.MOD)
         if op in _INDEX_ARITHMETIC and not (divides and integers.least(indices[1]) < 1):
-            return Index(_INDEX_ARITHMETIC[op](*indices))
+            return Index(_INDEX_ARITHMETIC[op](*indices), axes)
     if any(isinstance(operand, Index | Symbol | Expr) for operand in operands):
         # A position adapts to floats, but must not wrap round in a narrow integer.
-        narrow = any(kind in dtypes.SIGNED or kind in dtypes.UNSIGNED for kind in kinds)
+        narrow = any(kind in dtypes.INTEGERS - {dtypes.uint64} for kind in kinds)
         kinds = [dtypes.int64 if narrow and kind is int else kind for kind in kinds]
     inputs, result = signature(op, *kinds)
     values = tuple(as_value(operand, dtype) for operand, dtype in zip(operands, inputs))
@@ -210,16 +235,17 @@ class Reference:
         self.ndim = len(view.shape)
 
     def _locate(self, key: tuple[Any, ...], mask: Tile | None) -> tuple[Int, Tile | None, Axes]:
-        """The address, the mask narrowed to what is in range, and the axes. The rest is an error."""
+        """The address, the mask narrowed to what is in range, and the axes. The rest must fail."""
         if len(key) != self.ndim or any(isinstance(at, slice) or at is None for at in key):
             raise KernelError(
                 f"{self._name} has {self.ndim} dimensions and takes an integer or a tile for each"
             )
         index = [as_index(at) for at in key]
+        mask = None if mask is None else Tile(as_value(mask, dtypes.bool_))
         tests = []
         for axis, size in enumerate(self._view.shape):
             at = index[axis]
-            if isinstance(at, int) and at < 0:
+            if isinstance(at, int) and at < 0 and not isinstance(key[axis], Index):
                 at = index[axis] = at + size
             if not integers.is_nonnegative(at):
                 tests.append(holds(at))
@@ -229,7 +255,7 @@ class Reference:
             inside = reduce(operator.and_, tests)
             check(inside if mask is None else inside | ~mask)
             mask = inside if mask is None else inside & mask
-        return self._view.address(index), mask, union(map(axes_of, index))
+        return self._view.address(index), mask, union(map(axes_in, key))
 
     def load(self, *key: Any, mask: Tile | None = None) -> Tile:
         """Like indexing, but gives zero, and reads nothing, where `mask` is false."""
@@ -240,8 +266,12 @@ class Reference:
         address, mask, axes = self._locate(key, mask)
         store(self._parameter, address, as_value(value, self.dtype), mask, axes)
 
+    def __iter__(self) -> NoReturn:
+        """Without this Python would iterate by indexing, for ever."""
+        raise KernelError(f"{self._name} cannot be iterated; loop with lang.range")
+
     def __getitem__(self, key: Any) -> Tile:
-        return self.load(*key) if isinstance(key, tuple) else self.load(key)
+        return self.load(*key if isinstance(key, tuple) else (key,))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.store(*key if isinstance(key, tuple) else (key,), value=value)

@@ -26,22 +26,14 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
         result = data if dtype is None else data.astype(dtype, copy=False)
         result = result if device is None else result.to_device(device)
         if copy is False and result is not data:
-            raise ValueError(
-                "asarray: another dtype or device needs a copy, and copy=False forbids it"
-            )
+            raise ValueError("asarray: another dtype or device needs a copy, and copy is False")
         return result.copy() if copy and result is data else result
     if copy is False:
-        raise ValueError("asarray: host data is always copied, and copy=False forbids it")
+        raise ValueError("asarray: host data is always copied, and copy is False")
     if isinstance(data, Symbol):
         return arange(data, data + 1, dtype=dtype, device=device).reshape(())
 
-    array = np.asarray(data, dtype)
-    if dtype is None and array.dtype == np.float64 and not _has_float64_array(data):
-        with np.errstate(over="ignore"):
-            array = array.astype(np.float32)
-    if array.dtype.newbyteorder("=") not in dtypes.ALL:
-        raise TypeError(f"asarray: expected bools, integers or real numbers, got {array.dtype}")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    array = _host_array(dtypes.as_python(data), dtype)
     cpu, shape = get_device("cpu"), shapes.checked("asarray", array.shape)
     device = get_device(device)
     home = device if device.name == "cpu" else cpu
@@ -52,6 +44,20 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
         return Tensor._of(leaf).to_device(device)
 
 
+def _host_array(data: Any, dtype: DType | None) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        try:
+            array = np.asarray(data, dtype)
+        except (OverflowError, TypeError, ValueError) as error:
+            raise type(error)(f"asarray: {error}") from None
+        if dtype is None and array.dtype == np.float64 and not _has_float64_array(data):
+            return array.astype(np.float32)
+    native = array.dtype.newbyteorder("=")
+    if native not in dtypes.ALL:
+        raise TypeError(f"asarray: expected bools, integers or real numbers, got {array.dtype}")
+    return array.astype(native, copy=False)
+
+
 def _has_float64_array(data: Any) -> bool:
     if isinstance(data, list | tuple):
         return any(_has_float64_array(item) for item in data if not isinstance(item, float | int))
@@ -60,11 +66,9 @@ def _has_float64_array(data: Any) -> bool:
 
 def as_tensor(data: Any, like: Tensor | None = None) -> Tensor:
     """A tensor as it is, or host data on the device of another."""
-    return (
-        data
-        if isinstance(data, Tensor)
-        else asarray(data, device=like.device if like is not None else None)
-    )
+    if isinstance(data, Tensor):
+        return data
+    return asarray(data, device=None if like is None else like.device)
 
 
 def scalar(value: Any, dtype: DType, device: Device) -> UOp:
@@ -86,26 +90,28 @@ def to_device(x: Tensor, device: Any) -> Tensor:
         return Tensor._computed(Op.TRANSFER, (x._value(),), None, x._view.shape, x.dtype, device)
 
 
+def _or_default(dtype: Any, default: type) -> DType:
+    return dtypes.as_dtype(default if dtype is None else dtype)
+
+
 def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Memory with whatever it held before, for a kernel to fill."""
-    dtype, shape = (
-        dtypes.as_dtype(float if dtype is None else dtype),
-        shapes.as_shape("empty", shape),
-    )
+    dtype, shape = _or_default(dtype, float), shapes.as_shape("empty", shape)
     return Tensor._of(UOp(Op.EMPTY, (), None, shape, dtype, get_device(device)))
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    shape, device = shapes.as_shape("full", shape), get_device(device)
-    fill_value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    shape, fill_value = shapes.as_shape("full", shape), dtypes.as_python(fill_value)
     if not isinstance(fill_value, bool | int | float):
         value = asarray(fill_value, dtype, device)
-        return empty(shape, value.dtype, device).assign(value)
-    dtype = dtypes.promote(type(fill_value)) if dtype is None else dtypes.as_dtype(dtype)
-    source = scalar(fill_value, dtype, device)
-    return Tensor._computed(
-        Op.VIEW, (source,), View.of(()).broadcast(shape), shape, dtype, device
-    ).copy()
+        return empty(shape, value.dtype, value.device).assign(value)
+    dtype, device = _or_default(dtype, type(fill_value)), get_device(device)
+    try:
+        source = scalar(fill_value, dtype, device)
+    except (OverflowError, ValueError) as error:
+        raise type(error)(f"full: {fill_value} does not fit in {dtype}") from None
+    view = View.of(()).broadcast(shape)
+    return Tensor._computed(Op.VIEW, (source,), view, shape, dtype, device).copy()
 
 
 def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -116,23 +122,25 @@ def ones(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return full(shape, 1.0, dtype, device)
 
 
-def _like(x: Tensor, dtype: Any, device: Any) -> tuple[Any, Any]:
-    return x.dtype if dtype is None else dtype, x.device if device is None else device
+def _like(x: Any, dtype: Any, device: Any) -> tuple[Any, Any, Any]:
+    x = as_tensor(x)
+    return x.shape, x.dtype if dtype is None else dtype, x.device if device is None else device
 
 
-def empty_like(x: Tensor, dtype: Any = None, device: Any = None) -> Tensor:
-    return empty(x.shape, *_like(x, dtype, device))
+def empty_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    return empty(*_like(x, dtype, device))
 
 
-def full_like(x: Tensor, fill_value: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return full(x.shape, fill_value, *_like(x, dtype, device))
+def full_like(x: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    shape, dtype, device = _like(x, dtype, device)
+    return full(shape, fill_value, dtype, device)
 
 
-def zeros_like(x: Tensor, dtype: Any = None, device: Any = None) -> Tensor:
+def zeros_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return full_like(x, 0, dtype, device)
 
 
-def ones_like(x: Tensor, dtype: Any = None, device: Any = None) -> Tensor:
+def ones_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return full_like(x, 1, dtype, device)
 
 
@@ -144,19 +152,20 @@ def arange(
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(bound, float | np.floating) for bound in (start, stop, step)):
         count = max(math.ceil((stop - start) / step), 0)
-        dtype = dtypes.as_dtype(float if dtype is None else dtype)
-        return asarray(start + step * np.arange(count, dtype=np.float64), dtype, device)
+        return asarray(start + step * np.arange(count), _or_default(dtype, float), device)
     start, stop, step = unwrap(start), unwrap(stop), int(step)
     span = stop - start if step > 0 else start - stop
-    shape = shapes.checked("arange", (integers.maximum(integers.ceil_div(span, abs(step)), 0),))
-    dtype = dtypes.as_dtype(int if dtype is None else dtype)
+    count = integers.ceil_div(span, abs(step))
+    # Clamped only if need be, so that `arange(x.shape[0])` has the very size that `x` has.
+    clamped = count if integers.evaluate(count) >= 0 else integers.maximum(count, 0)
+    shape = shapes.as_shape("arange", [clamped])
+    dtype = _or_default(dtype, int)
     return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
 
 
 def eye(
     n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Tensor:
-    columns = arange(n_rows if n_cols is None else n_cols, device=device)
-    return (arange(k, n_rows + k, device=device)[:, None] == columns).astype(
-        float if dtype is None else dtype
-    )
+    rows, columns = shapes.as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    diagonal = arange(rows, device=device)[:, None] + k == arange(columns, device=device)
+    return diagonal.astype(_or_default(dtype, float))

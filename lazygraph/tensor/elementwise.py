@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.scalar import COMPARISONS, Math, signature
+from ..ir.scalar import COMPARISONS, Math, common_type, signature
 from ..ir.symbol import Symbol
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
@@ -37,13 +37,11 @@ def common_device(name: str, operands: Any) -> Device:
 
 
 def _prepare(operand: Any, device: Device) -> Any:
-    if isinstance(operand, np.generic):
-        return operand.item()
-    return (
-        operand
-        if isinstance(operand, (Tensor, *_SCALARS))
-        else creation.asarray(operand, device=device)
-    )
+    """A tensor or a scalar."""
+    operand = dtypes.as_python(operand)
+    if isinstance(operand, (Tensor, *_SCALARS)):
+        return operand
+    return creation.asarray(operand, device=device)
 
 
 def _kind(operand: Any) -> DType | type:
@@ -63,33 +61,31 @@ def _source(operand: Any, dtype: DType, shape: Shape, device: Device) -> UOp:
     return value
 
 
+def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DType) -> Tensor:
+    device = common_device(op.value, operands)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = shapes.broadcast(op.value, *(x._view.shape for x in tensors))
+    with lock:
+        try:
+            src = tuple([_source(x, dtype, shape, device) for x, dtype in zip(operands, inputs)])
+        except OverflowError:
+            numbers = " or ".join(str(x) for x in operands if type(x) is int)
+            raise OverflowError(f"{op.value}: {numbers} does not fit in {inputs[-1]}") from None
+        return Tensor._computed(Op.MATH, src, op, shape, result, device)
+
+
 def apply(op: Math, *given: Any) -> Tensor:
     device = common_device(op.value, given)
     operands = [_prepare(operand, device) for operand in given]
-    kinds = list(map(_kind, operands))
-    inputs, result = signature(op, *kinds)
-    if op in COMPARISONS and int in kinds and inputs[0] in dtypes.INTEGERS:
-        least, greatest = dtypes.limits(inputs[0])
-        if any(
-            isinstance(x, Symbol) or (type(x) is int and not least <= x <= greatest)
-            for x in operands
-        ):
-            inputs = (
-                dtypes.float64
-                if inputs[0].itemsize == 8 and Symbol not in map(type, operands)
-                else dtypes.int64,
-            ) * 2
+    if op in COMPARISONS:
+        return _compare(op, *operands)
+    inputs, result = signature(op, *map(_kind, operands))
     if op is Math.POW and not isinstance(operands[1], Tensor | Symbol):
         if result in dtypes.INTEGERS and operands[1] < 0:
             raise ValueError("pow: integers cannot be raised to a negative power")
         if shortcut := _POWERS.get(operands[1]):
             return shortcut(creation.asarray(operands[0], result, device))
-    shape = shapes.broadcast(
-        op.value, *[x._view.shape for x in operands if isinstance(x, Tensor)] or [()]
-    )
-    with lock:
-        src = tuple([_source(x, dtype, shape, device) for x, dtype in zip(operands, inputs)])
-        return Tensor._computed(Op.MATH, src, op, shape, result, device)
+    return _record(op, operands, inputs, result)
 
 
 _POWERS: dict[Any, Callable[[Tensor], Tensor]] = {
@@ -99,8 +95,49 @@ _POWERS: dict[Any, Callable[[Tensor], Tensor]] = {
 }
 
 
-def astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
-    dtype = dtypes.as_dtype(dtype)
+def _compare(op: Math, a: Any, b: Any) -> Tensor:
+    """Comparisons give bools, so they need not round or wrap their operands as arithmetic does."""
+    a, b = _saturated(a, b), _saturated(b, a)
+    kinds = [_compared_kind(a, b), _compared_kind(b, a)]
+    signed = [x for x, kind in zip((a, b), kinds) if kind in dtypes.SIGNED]
+    if signed and dtypes.uint64 in set(kinds):
+        # No type holds both. Where the signed one is negative, their floats compare rightly.
+        rough, exact = (
+            _record(op, [a, b], (dtype, dtype), dtypes.bool_)
+            for dtype in (dtypes.float32, dtypes.uint64)
+        )
+        return where(creation.as_tensor(signed[0], exact) < 0, rough, exact)
+    common = common_type(op.value, *kinds)
+    if common == dtypes.float32 and (_rounds_to_float32(a, b) or _rounds_to_float32(b, a)):
+        common = dtypes.float64
+    return _record(op, [a, b], (common, common), dtypes.bool_)
+
+
+def _compared_kind(operand: Any, other: Any) -> DType | type:
+    """A run-time integer adapts to floats, but must not wrap round in a narrow integer."""
+    exact = isinstance(operand, Symbol) and _kind(other) not in dtypes.FLOATS
+    return dtypes.int64 if exact else _kind(operand)
+
+
+def _saturated(operand: Any, other: Any) -> Any:
+    """An int that the other operand's integer type cannot reach compares as an infinity."""
+    if type(operand) is int and isinstance(other, Tensor) and other.dtype not in dtypes.FLOATS:
+        least, greatest = dtypes.limits(other.dtype)
+        return -math.inf if operand < least else math.inf if operand > greatest else operand
+    return operand
+
+
+def _rounds_to_float32(operand: Any, other: Any) -> bool:
+    """Whether comparing integers as float32 might give another answer than NumPy's float64."""
+    if not isinstance(operand, Tensor) or operand.dtype not in dtypes.INTEGERS:
+        return False
+    if isinstance(other, Tensor):
+        return operand.dtype.itemsize >= 4
+    return not math.isinf(other) and (math.fabs(other) >= 2**23 or other % 0.5 != 0)
+
+
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+    x, dtype = creation.as_tensor(x), dtypes.as_dtype(dtype)
     if dtype == x.dtype:
         return x.copy() if copy else x
     with lock:
@@ -108,10 +145,15 @@ def astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
 
 
 def result_type(*items: Any) -> DType:
-    scalars = (Tensor, *_SCALARS)
-    return dtypes.promote(
-        *(_kind(x) if isinstance(x, scalars) else dtypes.as_dtype(x) for x in items)
-    )
+    def kind(item: Any) -> DType | type:
+        item = dtypes.as_python(item)
+        if isinstance(item, (Tensor, *_SCALARS)):
+            return _kind(item)
+        return dtypes.as_dtype(item.dtype if isinstance(item, np.ndarray) else item)
+
+    if not items:
+        raise ValueError("result_type: expected at least one tensor, dtype or scalar")
+    return common_type("result_type", *map(kind, items))
 
 
 def _unary(op: Math) -> Callable[[Any], Tensor]:
@@ -149,20 +191,31 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     return apply(Math.WHERE, condition, x1, x2)
 
 
-def clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
-    raised = x.copy() if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """An int past the range of `x`'s integer type clips nothing."""
+    x = creation.as_tensor(x)
+    for op, bound, idle in ((Math.MAX, min, -math.inf), (Math.MIN, max, math.inf)):
+        bound = dtypes.as_python(bound)
+        if bound is not None and not (type(bound) is int and _saturated(bound, x) == idle):
+            x = apply(op, x, bound)
+    return x.copy()
 
 
 def square(x: Any, /) -> Tensor:
-    return pow(x, 2)
+    x = creation.as_tensor(x)
+    return x.astype(dtypes.int8) if x.dtype == dtypes.bool_ else x * x
 
 
 def reciprocal(x: Any, /) -> Tensor:
-    return divide(1, x)
+    """As in NumPy, integers stay integers."""
+    x = creation.as_tensor(x)
+    return 1 / x if x.dtype in dtypes.FLOATS else where(abs(x) == 1, x, 0)
 
 
-def sign(x: Tensor, /) -> Tensor:
+def sign(x: Any, /) -> Tensor:
+    x = creation.as_tensor(x)
+    if x.dtype == dtypes.bool_:
+        raise TypeError("sign: not defined for bools")
     return where(isnan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
 
 
@@ -178,17 +231,22 @@ def isfinite(x: Any, /) -> Tensor:
     return abs(x) < math.inf
 
 
+def _truths(name: str, *operands: Any) -> list[Tensor]:
+    device = common_device(name, operands)
+    return [creation.asarray(x, dtypes.bool_, device) for x in operands]
+
+
 def logical_not(x: Any, /) -> Tensor:
-    return equal(x, 0)
+    return bitwise_invert(*_truths("logical_not", x))
 
 
 def logical_and(x1: Any, x2: Any, /) -> Tensor:
-    return where(x1, x2 != 0, False)
+    return bitwise_and(*_truths("logical_and", x1, x2))
 
 
 def logical_or(x1: Any, x2: Any, /) -> Tensor:
-    return where(x1, True, x2 != 0)
+    return bitwise_or(*_truths("logical_or", x1, x2))
 
 
 def logical_xor(x1: Any, x2: Any, /) -> Tensor:
-    return not_equal(x1 != 0, x2 != 0)
+    return bitwise_xor(*_truths("logical_xor", x1, x2))

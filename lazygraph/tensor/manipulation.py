@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+
 from ..ir import dtypes, integers
 from ..ir.integers import Expr, Int
-from ..ir.symbol import unwrap, wrap
+from ..ir.scalar import common_type
+from ..ir.symbol import wrap
 from ..ir.uop import Op
-from ..ir.view import View
+from ..ir.view import Shape, View
 from . import creation, elementwise, shapes
 from .evaluate import lock
 from .tensor import Tensor
@@ -20,7 +24,7 @@ _MAX_FUSED_PARTS = 4  # a fused concat tests every part at every element
 
 def _infer(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
     """The size that -1 stands for."""
-    symbolic = [size for size in old if isinstance(size, Expr)]
+    symbolic: list[Int] = [size for size in old if isinstance(size, Expr)]
     for size in sizes:
         if size in symbolic:
             symbolic.remove(size)
@@ -34,54 +38,76 @@ def _infer(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
     return total // given if given != 0 and total % given == 0 else None
 
 
-def reshape(x: Tensor, /, shape: Any, copy: bool | None = None) -> Tensor:
-    old = x._view.shape
-    sizes = list(map(unwrap, shape if isinstance(shape, tuple | list) else [shape]))
+def reshape(x: Any, /, shape: Any, copy: bool | None = None) -> Tensor:
+    x = creation.as_tensor(x)
+    old, sizes = x._view.shape, list(shapes.as_sizes("reshape", shape))
     if sizes.count(-1) == 1 and (rest := _infer(sizes, old)) is not None:
         sizes[sizes.index(-1)] = rest
-    counts = [integers.evaluate(integers.product(group)) for group in (sizes, old)]
-    if counts[0] != counts[1] or any(integers.evaluate(size) < 0 for size in sizes):
-        raise ValueError(f"reshape: cannot make shape {old} into {shape}")
+    surplus = integers.product(sizes) - integers.product(old)
+    for margin in (*sizes, surplus, -surplus):
+        shapes.require(margin, f"reshape: cannot make shape {old} into {shape}", ValueError)
     new = shapes.checked("reshape", tuple(sizes))
     if not copy and (view := x._view.reshape(new)):
         return x._with(view)
     if copy is False:
+        raise ValueError(f"reshape: making this view into {shape} needs a copy, and copy is False")
+    if view := View.of(old).reshape(new):
+        return x.copy()._with(view)
+    if not copy:  # NumPy might give a view, and a write to a copy would be lost
         raise ValueError(
-            f"reshape: making this view into {shape} needs a copy, and copy=False forbids it"
+            f"reshape: no strides make {old} into {shape} for every run-time size; "
+            "use flatten or copy=True"
         )
-    if (view := View.of(old).reshape(new)) is None:
-        raise ValueError(
-            f"reshape: from {old} to {shape}, a run-time size may be merged only with those after it"
-        )
-    return x.copy()._with(view)
+    return _regathered(x, new)
 
 
-def permute_dims(x: Tensor, /, axes: Sequence[int] | None = None) -> Tensor:
-    order = (
-        tuple(reversed(range(x.ndim)))
-        if axes is None
-        else shapes.as_axes("permute_dims", axes, x.ndim)
-    )
+def _regathered(x: Tensor, shape: Shape) -> Tensor:
+    """A reshaped copy by way of each element's index, which works for any run-time sizes."""
+    position = creation.zeros((), int, x.device)
+    for size in shape:
+        position = position[..., None] * wrap(size) + creation.arange(size, device=x.device)
+    index = []
+    for size in reversed(x.shape):
+        index.append(position % size)
+        position = position // size
+    return x[tuple(reversed(index))] if index else broadcast_to(x, shape).copy()
+
+
+def flatten(x: Any) -> Tensor:
+    return reshape(x, -1, copy=True)
+
+
+def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
+    x = creation.as_tensor(x)
+    order = shapes.as_axes("permute_dims", range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"permute_dims: expected an order of all {x.ndim} axes, got {axes}")
     return x._with(x._view.permute(order))
 
 
-def swapaxes(x: Tensor, first: int, second: int, /) -> Tensor:
+def swapaxes(x: Any, first: int, second: int, /) -> Tensor:
+    x = creation.as_tensor(x)
     order = list(range(x.ndim))
     first, second = (shapes.as_axis("swapaxes", axis, x.ndim) for axis in (first, second))
     order[first], order[second] = second, first
     return permute_dims(x, order)
 
 
-def matrix_transpose(x: Tensor, /) -> Tensor:
-    return x.mT
+def _matrices(name: str, x: Any) -> Tensor:
+    x = creation.as_tensor(x)
+    if x.ndim < 2:
+        raise ValueError(f"{name}: expected a matrix or a stack of them, got shape {x.shape}")
+    return x
 
 
-def moveaxis(x: Tensor, source: Any, destination: Any, /) -> Tensor:
-    sources, destinations = (
-        shapes.as_axes("moveaxis", axes, x.ndim) for axes in (source, destination)
-    )
+def matrix_transpose(x: Any, /) -> Tensor:
+    return swapaxes(_matrices("matrix_transpose", x), -1, -2)
+
+
+def moveaxis(x: Any, source: Any, destination: Any, /) -> Tensor:
+    x = creation.as_tensor(x)
+    sources = shapes.as_axes("moveaxis", source, x.ndim)
+    destinations = shapes.as_axes("moveaxis", destination, x.ndim)
     if len(sources) != len(destinations):
         raise ValueError(f"moveaxis: {source} and {destination} differ in length")
     order = [axis for axis in range(x.ndim) if axis not in sources]
@@ -90,39 +116,44 @@ def moveaxis(x: Tensor, source: Any, destination: Any, /) -> Tensor:
     return permute_dims(x, order)
 
 
-def expand_dims(x: Tensor, /, axis: Any = 0) -> Tensor:
+def expand_dims(x: Any, /, axis: Any = 0) -> Tensor:
+    x = creation.as_tensor(x)
     rank = x.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
     axes = shapes.as_axes("expand_dims", axis, rank)
     return x[(*(None if at in axes else slice(None) for at in range(rank)), ...)]
 
 
-def squeeze(x: Tensor, /, axis: Any = None) -> Tensor:
+def squeeze(x: Any, /, axis: Any = None) -> Tensor:
+    x = creation.as_tensor(x)
     shape = x._view.shape
-    axes = (
-        [at for at, size in enumerate(shape) if size == 1]
-        if axis is None
-        else shapes.as_axes("squeeze", axis, x.ndim)
-    )
+    ones = [at for at, size in enumerate(shape) if size == 1]
+    axes = shapes.as_axes("squeeze", ones if axis is None else axis, x.ndim)
     if any(shape[at] != 1 for at in axes):
         raise ValueError(f"squeeze: axis {axis} of shape {shape} does not have size 1")
     return x._with(x._view.permute([at for at in range(x.ndim) if at not in axes]))
 
 
-def broadcast_to(x: Tensor, /, shape: Any, *, name: str = "broadcast_to") -> Tensor:
+def broadcast_to(x: Any, /, shape: Any, *, name: str = "broadcast_to") -> Tensor:
+    x = creation.as_tensor(x)
     shape, old = shapes.as_shape(name, shape), x._view.shape
-    if len(old) > len(shape) or any(
-        a not in (1, b) for a, b in zip(reversed(old), reversed(shape))
-    ):
+    if len(old) > len(shape) or any(a not in (1, b) for a, b in zip(old[::-1], shape[::-1])):
         raise ValueError(f"{name}: shape {old} does not broadcast to {shape}")
     return x._with(x._view.broadcast(shape))
 
 
-def broadcast_arrays(*arrays: Tensor) -> list[Tensor]:
-    shape = shapes.broadcast("broadcast_arrays", *(x._view.shape for x in arrays))
-    return [broadcast_to(x, shape) for x in arrays]
+def _on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
+    device = elementwise.common_device(name, arrays)
+    return [creation.asarray(x, device=device) for x in arrays]
 
 
-def flip(x: Tensor, /, axis: Any = None) -> Tensor:
+def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+    tensors = _on_one_device("broadcast_arrays", arrays)
+    shape = shapes.broadcast("broadcast_arrays", *(x._view.shape for x in tensors))
+    return [broadcast_to(x, shape) for x in tensors]
+
+
+def flip(x: Any, /, axis: Any = None) -> Tensor:
+    x = creation.as_tensor(x)
     axes = shapes.as_axes("flip", axis, x.ndim)
     return x[(*(slice(None, None, -1 if at in axes else 1) for at in range(x.ndim)), ...)]
 
@@ -135,13 +166,10 @@ def reinterpret(x: Tensor, dtype: Any) -> Tensor:
     if not shape or (strides[-1] != 1 and shape[-1] != 1) or x._packing is not None:
         raise ValueError(f"view: to go from {x.dtype} to {dtype} the last axis must be contiguous")
     if any(amount * old % new != 0 for amount in (shape[-1], offset, *strides[:-1])):
-        raise ValueError(
-            f"view: rows of {shape[-1]} {x.dtype} here do not divide into aligned {dtype}"
-        )
-    steps = [step * old // new for step in strides[:-1]]
-    return x._with(
-        View.strided((*shape[:-1], shape[-1] * old // new), (*steps, 1), offset * old // new), dtype
-    )
+        raise ValueError(f"view: these rows of {shape[-1]} {x.dtype} are not whole {dtype}")
+    sizes = (*shape[:-1], shape[-1] * old // new)
+    steps = (*(step * old // new for step in strides[:-1]), 1)
+    return x._with(View.strided(sizes, steps, offset * old // new), dtype)
 
 
 def along(axis: int, key: Any) -> tuple[Any, ...]:
@@ -152,23 +180,21 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     if not len(arrays):
         raise ValueError("concat: expected at least one tensor")
-    device = elementwise.common_device("concat", arrays)
-    parts = [creation.asarray(x, device=device) for x in arrays]
-    parts = [x.reshape(-1) for x in parts] if axis is None else parts
+    parts = _on_one_device("concat", arrays)
+    parts, device = list(map(flatten, parts)) if axis is None else parts, parts[0].device
     at = shapes.as_axis("concat", axis or 0, parts[0].ndim)
     outer = {x._view.shape[:at] + x._view.shape[at + 1 :] for x in parts}
     if len(outer) > 1 or any(x.ndim != parts[0].ndim for x in parts):
         found = " and ".join(map(str, dict.fromkeys(x._view.shape for x in parts)))
         raise ValueError(f"concat: shapes {found} differ off axis {axis}")
-    dtype, others = dtypes.promote(*{x.dtype for x in parts}), outer.pop()
+    dtype, others = common_type("concat", *{x.dtype for x in parts}), outer.pop()
     parts = [x.astype(dtype, copy=False) for x in parts if x._view.shape[at] != 0]
     ends = list(accumulate((x._view.shape[at] for x in parts), initial=0))
     shape = shapes.checked("concat", (*others[:at], ends[-1], *others[at:]))
     if len(parts) <= _MAX_FUSED_PARTS:
         with lock:
-            return Tensor._computed(
-                Op.CONCAT, tuple(x._value() for x in parts), at, shape, dtype, device
-            )
+            src = tuple(x._value() for x in parts)
+            return Tensor._computed(Op.CONCAT, src, at, shape, dtype, device)
     result = creation.empty(shape, dtype, device)
     for (start, stop), part in zip(pairwise(ends), parts):
         result[along(at, slice(wrap(start), wrap(stop)))] = part
@@ -176,49 +202,56 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    device = elementwise.common_device("stack", arrays)
-    parts = [creation.asarray(x, device=device) for x in arrays]
-    if len({x._view.shape for x in parts}) != 1:
-        raise ValueError(
-            f"stack: expected tensors of one shape, got {[x.shape for x in parts[:8]]}"
-        )
+    parts = _on_one_device("stack", arrays)
+    found = list(dict.fromkeys(x._view.shape for x in parts))
+    if len(found) != 1:
+        raise ValueError(f"stack: expected tensors of one shape, got shapes {found}")
+    axis = shapes.as_axis("stack", axis, parts[0].ndim + 1)
     return concat([expand_dims(x, axis) for x in parts], axis)
 
 
-def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+    x = creation.as_tensor(x)
     axis = shapes.as_axis("unstack", axis, x.ndim)
     return tuple(x[along(axis, at)] for at in range(x.shape[axis]))
 
 
-def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    x = creation.as_tensor(x)
     axis = shapes.as_axis("split", axis, x.ndim)
     size, cuts = x.shape[axis], indices_or_sections
-    if isinstance(cuts, int):
-        if cuts < 1 or size % cuts:
-            raise ValueError(f"split: {size} does not divide into {cuts} equal sections")
-        cuts = [size // cuts * n for n in range(1, cuts)]
+    if not np.iterable(cuts):
+        sections = operator.index(cuts)
+        if sections < 1 or size % sections:
+            raise ValueError(f"split: {size} does not divide into {sections} equal sections")
+        cuts = [size // sections * n for n in range(1, sections)]
     return [x[along(axis, slice(start, stop))] for start, stop in pairwise([0, *cuts, size])]
 
 
-def repeat(x: Tensor, repeats: int, /, axis: int | None = None) -> Tensor:
-    x = x.reshape(-1) if axis is None else x
+def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+    """A count for each element is read on the host, since the result's shape depends on them."""
+    x = flatten(x) if axis is None else creation.as_tensor(x)
     at, shape = shapes.as_axis("repeat", axis or 0, x.ndim), x.shape
-    spread = broadcast_to(
-        expand_dims(x, at + 1), (*shape[: at + 1], repeats, *shape[at + 1 :]), name="repeat"
-    )
+    if np.iterable(repeats):
+        counts = np.asarray(repeats)
+        if counts.shape not in ((1,), (shape[at],)) or (counts < 0).any():
+            raise ValueError(f"repeat: expected one count or {shape[at]}, none negative: {counts}")
+        return x[along(at, np.repeat(np.arange(int(shape[at])), counts))]
+    wider = (*shape[: at + 1], repeats, *shape[at + 1 :])
+    spread = broadcast_to(expand_dims(x, at + 1), wider, name="repeat")
     return reshape(spread, (*shape[:at], shape[at] * repeats, *shape[at + 1 :]), copy=True)
 
 
-def _diagonals(name: str, x: Tensor) -> Tensor:
-    if x.ndim < 2:
-        raise ValueError(f"{name}: expected a matrix or a stack of them, got shape {x.shape}")
+def _diagonals(x: Tensor) -> Tensor:
     rows, columns = (creation.arange(size, device=x.device) for size in x.shape[-2:])
     return columns - rows[:, None]
 
 
-def tril(x: Tensor, /, k: int = 0) -> Tensor:
-    return elementwise.where(_diagonals("tril", x) <= k, x, False)
+def tril(x: Any, /, k: int = 0) -> Tensor:
+    x = _matrices("tril", x)
+    return elementwise.where(_diagonals(x) <= k, x, False)
 
 
-def triu(x: Tensor, /, k: int = 0) -> Tensor:
-    return elementwise.where(_diagonals("triu", x) >= k, x, False)
+def triu(x: Any, /, k: int = 0) -> Tensor:
+    x = _matrices("triu", x)
+    return elementwise.where(_diagonals(x) >= k, x, False)

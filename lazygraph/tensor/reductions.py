@@ -39,14 +39,10 @@ def _along(op: Math, x: Tensor, axis: int) -> Tensor:
 
 
 def _reduce(
-    name: str, op: Math, x: Any, axis: Any, keepdims: bool, dtype: DType | None = None
+    name: str, op: Math, x: Tensor, axis: Any, keepdims: bool, dtype: DType | None = None
 ) -> Tensor:
-    x = creation.as_tensor(x)
     dtype, shape = x.dtype if dtype is None else dtype, x._view.shape
     axes = shapes.as_axes(name, axis, x.ndim)
-    for at in axes:
-        if op in (Math.MAX, Math.MIN) and x.dtype != dtypes.bool_:
-            _require_elements(name, shape[at])
     # Neighbouring axes are reduced as one, unless the inner has a run-time size.
     sizes: list[integers.Int] = []
     merged = []
@@ -56,9 +52,8 @@ def _reduce(
         else:
             merged += [len(sizes)] * (at in axes)
             sizes.append(size)
-    result = (
-        x.astype(dtype, copy=not axes).astype(dtypes.accumulator(dtype), copy=False).reshape(sizes)
-    )
+    wide = x.astype(dtype, copy=not axes).astype(dtypes.accumulator(dtype), copy=False)
+    result = wide.reshape(sizes)
     for at in reversed(merged):
         result = _along(op, result, at)
     kept = [
@@ -67,10 +62,11 @@ def _reduce(
     return result.astype(dtype, copy=False).reshape(kept)
 
 
-def _require_elements(name: str, size: integers.Int) -> None:
-    if size == 0:
-        raise ValueError(f"{name}: the axis is empty")
-    shapes.require(size - 1, f"{name}: the axis, of size {size}, is empty")
+def _extreme(name: str, op: Math, x: Any, axis: Any, keepdims: bool) -> Tensor:
+    x = creation.as_tensor(x)
+    for at in shapes.as_axes(name, axis, x.ndim):
+        shapes.require(x._view.shape[at] - 1, f"{name}: the axis is empty", ValueError)
+    return _reduce(name, op, x, axis, keepdims)
 
 
 def _total_type(x: Tensor, dtype: Any) -> DType:
@@ -90,11 +86,11 @@ def prod(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False)
 
 
 def max(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce("max", Math.MAX, x, axis, keepdims)
+    return _extreme("max", Math.MAX, x, axis, keepdims)
 
 
 def min(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return _reduce("min", Math.MIN, x, axis, keepdims)
+    return _extreme("min", Math.MIN, x, axis, keepdims)
 
 
 def any(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
@@ -106,16 +102,17 @@ def all(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
 
 
 def _widened(name: str, x: Any, axis: Any) -> tuple[Tensor, DType, Any]:
-    """The tensor as it is averaged, the result's type, and the number of elements in each average."""
+    """The tensor as it is averaged, the result's type, and how many elements each average has."""
     x = creation.as_tensor(x)
     dtype = dtypes.promote(x.dtype, float)
     count = integers.product(x._view.shape[at] for at in shapes.as_axes(name, axis, x.ndim))
     return x.astype(dtypes.accumulator(dtype), copy=False), dtype, wrap(count)
 
 
-def mean(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
-    wide, dtype, count = _widened("mean", x, axis)
-    return (sum(wide, axis, keepdims=keepdims) / count).astype(dtype, copy=False)
+def mean(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    wide, natural, count = _widened("mean", creation.asarray(x, dtype), axis)
+    average = sum(wide, axis, keepdims=keepdims) / count
+    return average.astype(natural if dtype is None else dtype, copy=False)
 
 
 def var(x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
@@ -134,16 +131,14 @@ def _first(name: str, op: Math, x: Any, axis: int | None, keepdims: bool) -> Ten
     """The position of the first extreme element, or of the first NaN."""
     x = creation.as_tensor(x)
     if axis is None:
-        return _first(name, op, x.reshape(-1), 0, False).reshape((1,) * (x.ndim * keepdims))
+        return _first(name, op, x.flatten(), 0, False).reshape((1,) * (x.ndim * keepdims))
     axis = shapes.as_axis(name, axis, x.ndim)
     size = x._view.shape[axis]
-    _require_elements(name, size)
-    found = (x == _reduce(name, op, x, axis, True)) | (x != x)
+    found = (x == _extreme(name, op, x, axis, True)) | (x != x)
     last = integers.greatest(size) - 1
     narrow = dtypes.int32 if last < 2**31 else dtypes.int64
-    positions = creation.arange(size, dtype=narrow, device=x.device).reshape(
-        size, *[1] * (x.ndim - 1 - axis)
-    )
+    positions = creation.arange(size, dtype=narrow, device=x.device)
+    positions = positions.reshape(size, *[1] * (x.ndim - 1 - axis))
     return min(elementwise.where(found, positions, last), axis, keepdims).astype(int, copy=False)
 
 

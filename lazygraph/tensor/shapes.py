@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,21 +16,27 @@ from .storage import tracing
 MAX_RANK = 32
 
 
-def require(margin: Int, message: str) -> None:
-    """Raise IndexError unless `margin >= 0`: now, and under `jit` before every replay."""
+def require(margin: Int, message: str, error: type[Exception] = IndexError) -> None:
+    """Raise unless `margin >= 0`: now, and under `jit` an IndexError before every replay."""
     if integers.least(margin) < 0:
         if integers.evaluate(margin) < 0:
-            raise IndexError(message)
+            raise error(message)
         if tracing.trace is not None and is_traced(margin):
             tracing.trace.margins[margin] = message
 
 
+def as_sizes(name: str, shape: Any) -> Shape:
+    """A size or a sequence of them, of any sign."""
+    try:
+        return tuple(map(unwrap, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"{name}: a shape must be made of integers, got {shape!r}") from None
+
+
 def as_shape(name: str, shape: Any) -> Shape:
-    sizes = tuple(map(unwrap, shape if isinstance(shape, tuple | list) else [shape]))
-    if any(integers.evaluate(size) < 0 for size in sizes):
-        raise ValueError(f"{name}: a size cannot be negative, got {sizes}")
+    sizes = as_sizes(name, shape)
     for size in sizes:
-        require(size, f"{name}: the size {size} is negative")
+        require(size, f"{name}: a size cannot be negative, got {sizes}", ValueError)
     return checked(name, sizes)
 
 
@@ -44,7 +49,10 @@ def checked(name: str, shape: Shape) -> Shape:
 
 
 def as_axis(name: str, axis: Any, rank: int) -> int:
-    axis = operator.index(axis)
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"{name}: an axis must be an integer, got {axis!r}") from None
     if not -rank <= axis < rank:
         raise np.exceptions.AxisError(axis, rank, name)
     return axis % rank
@@ -54,9 +62,7 @@ def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
     """None means all of them."""
     if axes is None:
         return tuple(range(rank))
-    found = tuple(
-        as_axis(name, axis, rank) for axis in (axes if isinstance(axes, Iterable) else [axes])
-    )
+    found = tuple(as_axis(name, axis, rank) for axis in (axes if np.iterable(axes) else [axes]))
     if len(set(found)) < len(found):
         raise ValueError(f"{name}: an axis is repeated in {axes}")
     return found
@@ -64,14 +70,13 @@ def as_axes(name: str, axes: Any, rank: int) -> tuple[int, ...]:
 
 def broadcast(name: str, *shapes: Shape) -> Shape:
     if all(shape == shapes[0] or not shape for shape in shapes):
-        return shapes[0]
+        return shapes[0] if shapes else ()
     result: list[Int] = [1] * max(map(len, shapes))
     for shape in shapes:
         for at, size in enumerate(shape, len(result) - len(shape)):
             if result[at] == 1:
                 result[at] = size
             elif size not in (1, result[at]):
-                raise ValueError(
-                    f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast"
-                )
+                given = " and ".join(map(str, shapes))
+                raise ValueError(f"{name}: shapes {given} do not broadcast")
     return checked(name, tuple(result))

@@ -27,7 +27,8 @@ def _in_place(op: Math) -> Any:
 
 def _sizes(given: tuple[Any, ...]) -> Any:
     """NumPy's methods take a shape either as one tuple or spread out."""
-    return given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+    whole = len(given) == 1 and (given[0] is None or np.iterable(given[0]))
+    return given[0] if whole else given
 
 
 class Tensor(Operators):
@@ -117,6 +118,9 @@ class Tensor(Operators):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[at] for at in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(elementwise.equal(self, value).any())
+
     # Evaluation
 
     def realize(self) -> Tensor:
@@ -166,6 +170,9 @@ class Tensor(Operators):
         elements = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
         return f"Tensor({elements}, dtype={self.dtype}, device='{self.device}')"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __copy__(self) -> Tensor:
         return self.copy()
 
@@ -186,13 +193,9 @@ class Tensor(Operators):
 
     __iadd__, __isub__, __imul__ = _in_place(Math.ADD), _in_place(Math.SUB), _in_place(Math.MUL)
     __itruediv__, __ifloordiv__ = _in_place(Math.DIV), _in_place(Math.FLOORDIV)
-    __imod__, __ilshift__, __irshift__ = (
-        _in_place(Math.MOD),
-        _in_place(Math.SHL),
-        _in_place(Math.SHR),
-    )
+    __imod__, __ipow__ = _in_place(Math.MOD), _in_place(Math.POW)
+    __ilshift__, __irshift__ = _in_place(Math.SHL), _in_place(Math.SHR)
     __iand__, __ior__, __ixor__ = _in_place(Math.AND), _in_place(Math.OR), _in_place(Math.XOR)
-    __ipow__ = _in_place(Math.POW)
 
     def __imatmul__(self, other: Any) -> Tensor:
         return writing.update(self, self @ other, "matmul")
@@ -215,6 +218,9 @@ class Tensor(Operators):
     def __pos__(self) -> Tensor:
         return self.copy()
 
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
     def __matmul__(self, other: Any) -> Tensor:
         return linalg.matmul(self, other)
 
@@ -225,7 +231,7 @@ class Tensor(Operators):
         return elementwise.clip(self, min, max)
 
     def flatten(self) -> Tensor:
-        return self.copy().reshape(-1)
+        return manipulation.flatten(self)
 
     # Views
 
@@ -233,12 +239,11 @@ class Tensor(Operators):
         return manipulation.reshape(self, _sizes(shape))
 
     def ravel(self) -> Tensor:
-        return (
-            self.reshape(-1) if self._view[:2] == View.of(self._view.shape)[:2] else self.flatten()
-        )
+        contiguous = self._view.strides == View.of(self._view.shape).strides
+        return self.reshape(-1) if contiguous else self.flatten()
 
     def transpose(self, *axes: Any) -> Tensor:
-        return manipulation.permute_dims(self, _sizes(axes) or None)
+        return manipulation.permute_dims(self, _sizes(axes) if axes else None)
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         return manipulation.swapaxes(self, first, second)
@@ -256,7 +261,7 @@ class Tensor(Operators):
 
     @property
     def mT(self) -> Tensor:
-        return self.swapaxes(-1, -2)
+        return manipulation.matrix_transpose(self)
 
     # Reductions
 
@@ -266,8 +271,8 @@ class Tensor(Operators):
     def prod(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
-    def mean(self, axis: Any = None, keepdims: bool = False) -> Tensor:
-        return reductions.mean(self, axis, keepdims=keepdims)
+    def mean(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
     def var(self, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
         return reductions.var(self, axis, correction=ddof, keepdims=keepdims)
