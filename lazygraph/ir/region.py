@@ -21,6 +21,10 @@ class Region(NamedTuple):
     runs: tuple[tuple[int, int], ...]
 
     @staticmethod
+    def whole(nbytes: int) -> Region:
+        return Region(0, ((1, nbytes),))
+
+    @staticmethod
     def at(address: Int, itemsize: int) -> Region:
         """The elements that `address` can name, taking its atoms to vary independently."""
         spans = [(abs(s) * itemsize, a.greatest - a.least + 1) for a, s in terms(address).items()]
@@ -36,7 +40,7 @@ class Region(NamedTuple):
     @staticmethod
     def of(view: View, itemsize: int) -> Region:
         if capacity(view.shape) == 0:
-            return Region(0, ((1, 0),))
+            return Region.whole(0)
         return Region.at(view.address(counters(view.shape)), itemsize)
 
     @property
@@ -49,6 +53,14 @@ class Region(NamedTuple):
 
     def shifted(self, by: int) -> Region:
         return Region(self.start + by, self.runs)
+
+    def within(self, limit: Region) -> Region:
+        """A region that holds all that this one has in common with the limit, and little else."""
+        start, stop = max(self.start, limit.start), min(self.stop, limit.stop)
+        for candidate in (self, limit):
+            if (start, stop) == (candidate.start, candidate.stop):
+                return candidate
+        return Region(start, ((1, max(stop - start, 0)),))
 
     def covers(self, other: Region) -> bool:
         """True only if it does; it may also be False for a gapped region that does."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 from ..errors import TraceError
@@ -63,12 +64,22 @@ def is_traced(value: Int) -> bool:
     return any(isinstance(atom, Variable) and atom.traced for atom in integers.leaves(value))
 
 
+def _by_value(function: Callable[[Any, Any], Any], swap: bool = False) -> Any:
+    """An operation whose result is no integer expression, and so needs the value now."""
+
+    def method(self: Symbol, other: Any) -> Any:
+        if not isinstance(other, Symbol | Real):
+            return NotImplemented
+        other = int(other) if isinstance(other, Symbol) else other
+        return function(other, int(self)) if swap else function(int(self), other)
+
+    return method
+
+
 def _arithmetic(function: Callable[[Any, Any], Any], swap: bool = False) -> Any:
     def method(self: Symbol, other: Any) -> Any:
-        if isinstance(other, float):
-            return function(other, int(self)) if swap else function(int(self), other)
-        if not isinstance(other, Symbol | int):
-            return NotImplemented
+        if not isinstance(other, Symbol | Integral):
+            return _by_value(function, swap)(self, other)
         left, right = (unwrap(other), self.expr) if swap else (self.expr, unwrap(other))
         if function in (operator.floordiv, operator.mod) and integers.least(right) < 1:
             raise ValueError(f"a divisor of a run-time integer must be positive, got {right}")
@@ -79,8 +90,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], swap: bool = False) -> Any:
 
 def _comparison(function: Callable[[int, int], bool]) -> Any:
     def method(self: Symbol, other: Any) -> Any:
-        if not isinstance(other, Symbol | int):
-            return NotImplemented
+        if not isinstance(other, Symbol | Integral):
+            return _by_value(function)(self, other)
         difference = self.expr - unwrap(other)
         low, high = integers.bounds(difference)
         answers = {function(probe, 0) for probe in (low, high, min(max(low, 0), high))}
@@ -114,6 +125,11 @@ class Symbol:
     def __neg__(self) -> Any:
         return wrap(-self.expr)
 
+    def __abs__(self) -> Any:
+        return wrap(integers.maximum(self.expr, -self.expr))
+
+    __truediv__, __rtruediv__ = _by_value(operator.truediv), _by_value(operator.truediv, swap=True)
+    __pow__, __rpow__ = _by_value(operator.pow), _by_value(operator.pow, swap=True)
     __add__ = __radd__ = _arithmetic(operator.add)
     __mul__ = __rmul__ = _arithmetic(operator.mul)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, swap=True)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from .dtypes import DType
 from .integers import Int
+from .region import Region
 from .view import Shape, View
 
 
@@ -41,7 +42,7 @@ class Op(Enum):
     ORDER = auto()  # state, then the states that its users must wait for; writes nothing
     AFTER = auto()  # state, effect; the same buffer once that effect has run
 
-    PLACE = auto()  # value; what `Tensor.uop` gives. Its argument names the tensor's storage
+    PLACE = auto()  # ; what `Tensor.uop` gives: the tensor, its version and its value then
 
     __hash__ = object.__hash__
 
@@ -68,6 +69,7 @@ class Call(NamedTuple):
     program: Any  # a tile program, whose parameter `i` points `offsets[i]` bytes into source `i`
     offsets: tuple[int, ...]
     scalars: tuple[Int, ...]
+    limits: tuple[Region, ...]  # the arguments' views, which checks keep every access within
 
     def map(self, function: Callable[[Int], Int]) -> Call:
         return self._replace(scalars=tuple(map(function, self.scalars)))
@@ -80,6 +82,11 @@ def targets(op: Op, src: tuple[Any, ...], arg: Any) -> tuple[Any, ...]:
 
 _interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
 _serials = itertools.count()
+
+
+def forget_shared() -> None:
+    """No node that exists now is found by interning again."""
+    _interned.clear()
 
 
 class UOp:
@@ -100,7 +107,7 @@ class UOp:
         "shape",
         "src",
         "users",
-    )  # fmt: skip
+    )
 
     def __init__(
         self, op: Op, src: tuple[UOp, ...], arg: Any, shape: Shape, dtype: DType, device: Any
@@ -130,6 +137,7 @@ class UOp:
 
     def unshare(self, _table: dict[Any, Any] = _interned) -> None:
         """Never be found by interning again: this node is about to be written or settled."""
+        # The table is a default argument because nodes outlive this module's globals at exit.
         if self._key is not None and _table.get(self._key) is self.reference:
             del _table[self._key]
         self._key = None
@@ -144,6 +152,7 @@ class UOp:
     def settle(self, buffer: Any) -> None:
         self._detach()
         self.op, self.src, self.arg, self.buffer = Op.BUFFER, (), None, buffer
+        self.recomputed = False
 
     def live_users(self) -> list[UOp]:
         return [user for reference in tuple(self.users) if (user := reference())]

@@ -7,10 +7,11 @@ a table is one word of the frame plus a constant.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,11 @@ from ..ir import integers
 from ..ir.integers import Expr, Int
 from ..lang.work import measure
 from ..schedule import Schedule
-from . import profile
-from .device import HEADER, Buffer, Device, Fault, Kernel, rows
+from ..settings import settings
+from . import faults, profile
+from .device import HEADER, Buffer, Device, Kernel, rows
+
+Given = Collection[tuple[int, Buffer]]  # slots, each with its buffer
 
 
 @dataclass
@@ -32,53 +36,71 @@ class _Table:
     can_fail: bool
 
 
-class Executable:
-    _ever_faulted = False
+class _Transfer(NamedTuple):
+    target: int
+    source: int
 
+
+class _Poison(NamedTuple):
+    slot: int
+
+
+class Frame:
+    """The words of a run. Whoever runs often on much the same buffers keeps one of their own."""
+
+    __slots__ = ("array", "buffers", "words")
+
+    def __init__(self, size: int, buffers: Given) -> None:
+        self.array, self.buffers = np.zeros(size, np.int64), buffers
+        self.words = self.array.data  # sets one word several times faster than the array does
+
+
+class Executable:
     def __init__(self, schedule: Schedule, order: Sequence[int] | None = None) -> None:
         self.schedule = schedule
-        self.order = list(range(len(schedule.steps)) if order is None else order)
         slots = list(enumerate(schedule.slots))
-        self.given = [number for number, slot in slots if slot.given is not None]
         self.fresh = [n for n, slot in slots if slot.given is None and slot.kept is not None]
-        # The frame: 0, the given and fresh buffers, the arenas, then the integers.
-        self._word: dict[Any, int] = {0: 0}
-        for key in [*(("slot", n) for n in self.given + self.fresh), *schedule.arenas]:
-            self._word[key] = len(self._word)
-        self._integers: list[Expr] = []
-        self._allocations = [
-            (schedule.slots[n].device, schedule.slots[n].nbytes) for n in self.fresh
-        ]
-        self._allocations += schedule.arenas.items()
+        # What a run allocates: a buffer for each fresh slot, then an arena for each device.
+        self._owners: list[Any] = [*self.fresh, *schedule.arenas]
+        sizes = [(schedule.slots[n].device, schedule.slots[n].nbytes) for n in self.fresh]
+        sizes += schedule.arenas.items()
+        # The frame: 0, an address for each of those and each given slot, then the integers.
+        given = [number for number, slot in slots if slot.given is not None]
+        self._word = {owner: at for at, owner in enumerate([*self._owners, *given], 1)}
+        self._allocations = [(word, *size) for word, size in enumerate(sizes, 1)]
+        self._integers: dict[Expr, int] = {}
+        self._parts = list(self._divide(range(len(schedule.steps)) if order is None else order))
+        self._frame = self.frame(())
 
-        def device_of(number: int) -> Any:
-            """Steps with the same answer share a table; a transfer is alone."""
-            step = schedule.steps[number]
-            return schedule.slots[step.pointers[0][0]].device, step.program is None and number + 1
+    def _divide(self, order: Sequence[int]) -> Iterator[_Table | _Transfer | _Poison]:
+        steps, slots = self.schedule.steps, self.schedule.slots
+        freed: dict[int, list[int]] = defaultdict(list)  # the temporaries that a step uses last
+        if settings.poison:
+            last = {slot: number for number in order for slot, _ in steps[number].pointers}
+            for slot, number in last.items():
+                freed[number] += [slot] * (slots[slot].offset is not None)
+        work: list[int | _Transfer | _Poison] = []
+        for number in order:
+            step = steps[number]
+            work.append(number if step.program else _Transfer(*(s for s, _ in step.pointers)))
+            work += map(_Poison, freed.get(number, ()))
 
-        self._parts: list[_Table | int] = []
-        for (device, _), group in groupby(self.order, device_of):
-            steps = list(group)
-            self._parts.append(
-                self._table(device, steps) if schedule.steps[steps[0]].program else steps[0]
-            )
+        def device_of(item: int | _Transfer | _Poison) -> Device | None:
+            return slots[steps[item].pointers[0][0]].device if isinstance(item, int) else None
 
-    def _place(self, slot: int) -> tuple[int, int]:
-        """The frame's word for a slot's buffer, and the slot's offset in it."""
+        for device, group in groupby(work, device_of):
+            items: list[Any] = list(group)
+            yield from items if device is None else [self._table(device, items)]
+
+    def _place(self, slot: int) -> tuple[Any, int]:
+        """The owner of the buffer that a slot lies in, which is itself or a device, and where."""
         held = self.schedule.slots[slot]
-        return (
-            (self._word["slot", slot], 0)
-            if held.offset is None
-            else (self._word[held.device], held.offset)
-        )
+        return (slot, 0) if held.offset is None else (held.device, held.offset)
 
     def _integer(self, value: Int) -> tuple[int, int]:
         if isinstance(value, int):
             return 0, value
-        if value not in self._word:
-            self._word[value] = len(self._word)
-            self._integers.append(value)
-        return self._word[value], 0
+        return self._integers.setdefault(value, 1 + len(self._word) + len(self._integers)), 0
 
     def _table(self, device: Device, steps: list[int]) -> _Table:
         words: list[tuple[int, int]] = []
@@ -97,43 +119,64 @@ class Executable:
             header = (kernels[-1].entry, tasks, int(waits), len(step.pointers) + len(step.scalars))
             words += map(self._integer, header)
             for slot, offset in step.pointers:
-                word, start = self._place(slot)
-                words.append((word, start + offset))
+                owner, start = self._place(slot)
+                words.append((self._word[owner], start + offset))
             words += map(self._integer, step.scalars)
         sources, addends = np.array(words, np.int64).T.copy()
         return _Table(device, steps, kernels, sources, addends, can_fail)
 
-    def run(self, given: list[Buffer], values: Mapping[Any, int]) -> list[Buffer]:
-        """Takes a buffer for each slot in `self.given`, and gives one for each in `self.fresh`."""
-        made = [device.allocate(nbytes) for device, nbytes in self._allocations]
-        buffers = given + made
-        words = [buffer.address for buffer in buffers]
-        frame = np.array(
-            [0, *words, *[integers.evaluate(n, values) for n in self._integers]], np.int64
-        )
-        failed = []
+    def frame(self, given: Given) -> Frame:
+        """A frame that has these slots' buffers already, so that runs need not give them."""
+        frame = Frame(1 + len(self._word) + len(self._integers), given)
+        for slot, buffer in given:
+            frame.words[self._word[slot]] = buffer.address
+        return frame
+
+    def run(
+        self, given: Given, values: Mapping[Any, int], frame: Frame | None = None
+    ) -> list[Buffer]:
+        """Run on the frame's buffers and the given ones. Gives one for each slot in `fresh`."""
+        frame = frame or self._frame
+        words, made = frame.words, []
+        for word, device, nbytes in self._allocations:
+            made.append(buffer := device.allocate(nbytes))
+            words[word] = buffer.address
+        for slot, buffer in given:
+            words[self._word[slot]] = buffer.address
+        for value, word in self._integers.items():
+            words[word] = integers.evaluate(value, values)
+
+        failed: list[int] = []
+        buffers: dict[Any, Buffer] = {}  # by owner; most runs never need them
         for part in self._parts:
-            if isinstance(part, int):
-                self._transfer(part, buffers)
+            if not isinstance(part, _Table):
+                buffers = buffers or self._buffers(frame, given, made)
+                self._move(part, buffers)
                 continue
-            table = frame[part.sources] + part.addends
-            found = (
-                self._timed(part, table)
-                if profile.active
-                else part.device.run(part.kernels, table, part.can_fail)
-            )
-            failed += [part.steps[row] for row in found]
-        if failed or (Executable._ever_faulted and any(buffer.fault for buffer in given)):
-            self._spread_faults(set(failed), buffers)
+            table = frame.array[part.sources]
+            table += part.addends
+            if profile.active:
+                found = self._timed(part, table)
+            else:
+                found = part.device.run(part.kernels, table, part.can_fail)
+            if found:
+                failed += [part.steps[row] for row in found]
+        if failed or faults.alive:
+            faults.spread(self.schedule, set(failed), self._buffers(frame, given, made))
         return made[: len(self.fresh)]
 
-    def _transfer(self, number: int, buffers: list[Buffer]) -> None:
-        slots = [slot for slot, _ in self.schedule.steps[number].pointers]
-        (target, at), (source, start) = (
-            (buffers[word - 1], offset) for word, offset in map(self._place, slots)
-        )
-        data = source.device.download(source, start, self.schedule.slots[slots[0]].nbytes)
-        target.device.upload(target, data, at)
+    def _buffers(self, frame: Frame, given: Given, made: list[Buffer]) -> dict[Any, Buffer]:
+        return dict([*frame.buffers, *given, *zip(self._owners, made)])
+
+    def _move(self, part: _Transfer | _Poison, buffers: dict[Any, Buffer]) -> None:
+        nbytes = self.schedule.slots[part[0]].nbytes
+        if isinstance(part, _Poison):
+            data = np.full(nbytes, 0xFF, np.uint8)
+        else:
+            owner, start = self._place(part.source)
+            data = buffers[owner].device.download(buffers[owner], start, nbytes)
+        owner, start = self._place(part[0])
+        buffers[owner].device.upload(buffers[owner], data, start)
 
     def _timed(self, part: _Table, table: np.ndarray) -> list[int]:
         failed, times = part.device.time(part.kernels, table)
@@ -146,22 +189,3 @@ class Executable:
             for listener in profile.active:
                 listener.record(step.program, step.name, seconds, *work)
         return failed
-
-    def _spread_faults(self, failed: set[int], buffers: list[Buffer]) -> None:
-        """Mark what was computed from a kernel that met a bad index, and nothing else."""
-        Executable._ever_faulted = True
-        outer = dict(zip(self.given + self.fresh, buffers))
-        faults = {slot: buffer.fault for slot, buffer in outer.items()}
-        for number, step in enumerate(self.schedule.steps):
-            causes = [faults.get(access.slot) for access in step.accesses if not access.writes]
-            if number in failed:
-                causes.append(Fault(f"an index is out of range in kernel {step.name}", True))
-            cause = next(filter(None, causes), None)
-            for slot, region, writes in step.accesses:
-                held = self.schedule.slots[slot]
-                if writes and cause:
-                    faults[slot] = cause._replace(lasting=held.given is None)
-                elif writes and region == (0, ((1, held.nbytes),)):
-                    faults[slot] = None
-        for slot, buffer in outer.items():
-            buffer.fault = faults[slot]

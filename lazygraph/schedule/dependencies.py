@@ -35,7 +35,7 @@ def find_dependencies(made: Steps) -> nx.DiGraph[int]:
             add_edge(graph, earlier, number, "AFTER")
         for slot, region, is_write in sorted(step.accesses, key=lambda access: access.writes):
             if is_write and len(reads[slot]) + len(writes[slot]) > _MAX_LIVE:
-                region = Region(0, ((1, made.slots[slot].nbytes),))
+                region = Region.whole(made.slots[slot].nbytes)
             hazards = [(reads, "WAR"), (writes, "WAW")] if is_write else [(writes, "RAW")]
             for live, kind in hazards:
                 for earlier, other in live[slot]:

@@ -49,9 +49,8 @@ class _Kernel:
 class _Demand:
     """What the kernels ask of one node."""
 
-    uses: dict[tuple[int, Use], frozenset[Atom]] = field(
-        default_factory=dict
-    )  # the folds around each
+    # Each kernel and use, with the folds around that use.
+    uses: dict[tuple[int, Use], frozenset[Atom]] = field(default_factory=dict)
     depth: int = 0
     is_operand: bool = False  # of a product or a gather, which read elements many times or few
 
@@ -112,7 +111,8 @@ class _Fuser:
         for number in reversed(range(len(graph))):
             for source in graph[number].src:
                 deadline[source] = min(deadline[source], deadline[number])
-        order = sorted(self.stored, key=lambda number: (deadline[number], number))
+        # A write comes after all that has it as a deadline, even what the program made later.
+        order = sorted(self.stored, key=lambda n: (deadline[n], deadline[n] == n, n))
         return Fusion(self.stored, order, (self.stored & needed) - set(self.replaced))
 
     def _start_kernel(self, root: int) -> None:

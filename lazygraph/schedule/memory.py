@@ -39,9 +39,9 @@ def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, i
     users: dict[int, dict[int, bool]] = defaultdict(dict)  # for a slot: each step, and if it writes
     for number, step in enumerate(made.steps):
         written = {access.slot for access in step.accesses if access.writes}
-        for slot, _ in step.pointers:
-            if made.slots[slot].is_temporary:
-                users[slot][number] = slot in written
+        for index, _ in step.pointers:
+            if made.slots[index].is_temporary:
+                users[index][number] = index in written
 
     arenas: dict[Any, FreeList] = defaultdict(lambda: FreeList(_UNBOUNDED))
     tenants: dict[Any, _Tenants] = defaultdict(_Tenants)
@@ -54,9 +54,8 @@ def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, i
                 start = slot.offset = arenas[slot.device].take(padded(slot.nbytes)) or 0
                 stop = start + padded(slot.nbytes)
                 sizes[slot.device] = max(sizes[slot.device], stop)
-                handovers += [
-                    (old, index) for old in tenants[slot.device].replace(start, stop, index)
-                ]
+                evicted = tenants[slot.device].replace(start, stop, index)
+                handovers += [(old, index) for old in evicted]
         for index, slot in touched.items():
             if reuse and number == next(reversed(users[index])):
                 arenas[slot.device].give(slot.offset or 0, padded(slot.nbytes))

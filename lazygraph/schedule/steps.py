@@ -13,7 +13,7 @@ from ..codegen.schedules import tile_program
 from ..ir.dtypes import DType
 from ..ir.integers import Int
 from ..ir.region import Region
-from ..ir.uop import Op
+from ..ir.uop import EFFECTS, Op
 from ..ir.view import capacity
 from ..lang.program import Program
 from .formulas import FormulaWriter, Fused, Pointer
@@ -48,8 +48,15 @@ class Step:
     pointers: list[Pointer]
     scalars: list[Int]  # one for each of the program's variables
     states: set[int]  # the nodes that it reads from memory
+    limits: tuple[Region, ...] = ()  # of a custom kernel: what each pointer may reach
     accesses: list[Access] = field(default_factory=list)
     after: set[int] = field(default_factory=set)  # the steps that an explicit AFTER puts first
+    in_place: bool = False  # it is part of a write, and not a new value
+    is_total: bool = True  # it surely writes every byte of its regions
+
+    def overwrites(self, region: Region, slot: Slot) -> bool:
+        """Whether one of its writes leaves nothing of what a slot held."""
+        return self.is_total and region.covers(Region.whole(slot.nbytes))
 
     @property
     def name(self) -> str:
@@ -81,7 +88,8 @@ def make_steps(graph: Graph, fusion: Fusion) -> Steps:
     for number in fusion.order:
         node, first = graph[number], len(made.steps)
         for step in _steps_of(graph, fusion, made, number):
-            step.accesses = accesses_of(step, made)
+            step.accesses, step.in_place = accesses_of(step, made), node.op in EFFECTS
+            step.is_total = node.op is not Op.CALL and all(type(n) is int for n in step.scalars)
             states = step.states | set(node.src[:1] if node.op is Op.STORE else ())
             step.after = set().union(*(waits.get(state, ()) for state in states))
             made.steps.append(step)
@@ -99,12 +107,16 @@ def make_steps(graph: Graph, fusion: Fusion) -> Steps:
 
 def accesses_of(step: Step, made: Steps) -> list[Access]:
     if step.program is None:
-        whole = Region(0, ((1, made.slots[step.pointers[0][0]].nbytes),))
+        whole = Region.whole(made.slots[step.pointers[0][0]].nbytes)
         return [Access(slot, whole, at == 0) for at, (slot, _) in enumerate(step.pointers)]
-    return [
-        Access(step.pointers[parameter][0], region.shifted(step.pointers[parameter][1]), writes)
-        for parameter, region, writes in step.program.accesses
-    ]
+    accesses = []
+    for parameter, region, writes in step.program.accesses:
+        # An address can range far beyond what its masks and checks let through.
+        slot, offset = step.pointers[parameter]
+        region = region.shifted(offset)
+        region = region.within(step.limits[parameter]) if step.limits else region
+        accesses.append(Access(slot, region.within(Region.whole(made.slots[slot].nbytes)), writes))
+    return accesses
 
 
 def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[Step]:
@@ -114,9 +126,9 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
     if node.op is Op.TRANSFER:
         return [Step(number, None, [(slot(number), 0), (slot(node.src[0]), 0)], [], set(node.src))]
     if node.op is Op.CALL:
-        program, offsets, scalars = node.arg
+        program, offsets, scalars, limits = node.arg
         pointers = [(slot(source), offset) for source, offset in zip(node.src, offsets)]
-        return [Step(number, program, pointers, list(scalars), set(node.src))]
+        return [Step(number, program, pointers, list(scalars), set(node.src), limits)]
 
     def step(fused: Fused) -> Step:
         program = tile_program(fused.formula, node.device.target)
@@ -127,7 +139,7 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
     if node.op is not Op.STORE or not _reads_what_it_overwrites(fused):
         return [step(fused)]
 
-    # The right-hand side goes to a temporary first, so that all of it is read before any is written.
+    # The right-hand side goes to a temporary, so that all of it is read before any is written.
     dtype, temporary = graph[node.src[1]].dtype, len(made.slots)
     made.slots.append(Slot(node.device, capacity(node.arg.shape) * dtype.itemsize))
     first = FormulaWriter(graph, fusion.stored, slot, number).write(into=temporary)

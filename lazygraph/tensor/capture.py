@@ -1,248 +1,234 @@
-"""One capture of a function: the plan that its first call ran, and how to run that plan again.
+"""Trace a function, and replay the plan that it made.
 
 Tracing is ordinary lazy execution on evaluated inputs, so a call that cannot be captured has still
-done just what the function does.
+done just what the function does. Storages are numbered: the arguments', then the captured ones,
+which the function reaches in any other way, then those of new results.
 """
 
 from __future__ import annotations
 
 import gc
-import math
+import operator
 import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from ..errors import TraceError
 from ..ir import integers
-from ..ir.dtypes import DType
-from ..ir.integers import Atom, Int, Variable
-from ..ir.region import Region
-from ..ir.symbol import Symbol, wrap
-from ..ir.uop import Op, UOp
-from ..ir.view import Shape, View, capacity
-from ..runtime.device import Device
-from ..schedule.graph import Renamer
+from ..ir.integers import Int, Variable
+from ..ir.symbol import Symbol
+from ..ir.uop import Op, UOp, ancestors, forget_shared
+from ..runtime.executable import Executable
 from . import trees
+from .arguments import Arguments, Outline, fill, flatten, unflatten
 from .evaluate import Evaluation, evaluate
-from .storage import Argument, Storage, Trace, tracing
+from .storage import Argument, Storage, Trace, captured_moves, tracing
 from .tensor import Tensor
 
 
-def is_leaf(value: Any) -> bool:
-    return isinstance(value, Tensor | Symbol | np.ndarray)
+@dataclass
+class _Traced:
+    """A call that has been recorded in the lazy graph, and has not run yet."""
+
+    trace: Trace
+    variables: list[Variable]  # what the function saw in place of its arguments' variables
+    inputs: list[Storage]
+    structure: Hashable  # of the result
+    results: list[Outline | Int]
+    outputs: list[Storage]
+    escaped: bool  # something other than the result holds a tensor of the trace
 
 
-class TensorKey(NamedTuple):
-    storage: int  # its number among the storages that the arguments name
-    view: View
-    dtype: DType
-    device: Device
-    packing: View | None
+def capture(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Capture | None]:
+    """Call the function. Gives its result and, unless a tensor escaped, a way to call it again."""
+    traced = _trace(function, arguments)
+    initial = traced.trace.initial
+    changed = [storage for storage in traced.inputs if storage.state is not initial[storage][0]]
+    _upload_constants(traced.trace, [storage.state for storage in traced.outputs + changed])
+    for storage in traced.outputs:  # a result is new on every call, even if it is a constant
+        if storage.state.op is Op.BUFFER:
+            storage.move_to(storage.state.derive(Op.COPY))
+
+    evaluation = Evaluation(storage.state for storage in traced.outputs + changed)
+    executable = evaluation.compile()
+    made = None if traced.escaped else Capture(traced, arguments, evaluation, executable)
+    evaluation.run(executable)
+    storages, rename = traced.inputs + traced.outputs, _renamer(traced.variables, arguments)
+    leaves = (fill(result, storages, rename) for result in traced.results)
+    return trees.unflatten(traced.structure, leaves), made
 
 
-class Arguments:
-    """A call's arguments, split into what a capture bakes in and what it takes at run time."""
+def _trace(function: Callable[..., Any], arguments: Arguments) -> _Traced:
+    trace = Trace()
+    for storage in arguments.storages:
+        trace.enter(storage)
+    variables = [replace(old, traced=True) for old in arguments.variables]
+    stand_ins = [Argument(storage, trace) for storage in arguments.storages]
+    rename = partial(_substituted, dict(zip(arguments.variables.values(), variables)))
+    structure, leaves = _call(
+        function,
+        trace,
+        arguments.structure,
+        [fill(x, stand_ins, rename) for x in arguments.outlines],
+    )
 
-    def __init__(self, structure: Hashable, leaves: list[Tensor | Symbol]) -> None:
-        self.structure = structure
-        self.storages: dict[Storage, int] = {}
-        self.variables = Renamer()
-        self.leaves = tuple([self._describe(leaf) for leaf in leaves])
-        sizes = tuple([capacity(s.state.shape) * s.state.dtype.itemsize for s in self.storages])
-        self.key = (structure, self.leaves, sizes)
+    inputs = list(dict.fromkeys([*arguments.storages, *trace.captured]))
+    numbers = {storage: at for at, storage in enumerate(inputs)}
+    results = [_outline(leaf, numbers) for leaf in leaves]
+    # Let go of everything that the function made. What stays alive has escaped.
+    new = [(weakref.ref(output), output.state) for output in list(numbers)[len(inputs) :]]
+    watched: list[Callable[[], Any]] = [*map(weakref.ref, trace.born), *map(weakref.ref, stand_ins)]
+    del leaves, numbers, stand_ins
+    if any(reference() for reference in watched):
+        gc.collect()
+    escaped = any(reference() for reference in watched)
+    outputs = [reference() or Storage(state) for reference, state in new]
+    return _Traced(trace, variables, inputs, structure, results, outputs, escaped)
 
-    def _describe(self, leaf: Tensor | Symbol) -> TensorKey | Int:
-        if isinstance(leaf, Symbol):
-            return self.variables(leaf.expr)
-        storage, view = leaf._storage.use(), leaf._view
-        if view != View.of(storage.state.shape) and leaf._packing is None:
-            view = self._movable(view, storage.state, leaf.dtype)
-        number = self.storages.setdefault(storage, len(self.storages))
-        return TensorKey(number, view.map(self.variables), leaf.dtype, leaf.device, leaf._packing)
 
-    def _movable(self, view: View, state: UOp, dtype: DType) -> View:
-        """The view with a variable for its offset, so that every slice like it shares a capture."""
-        if not isinstance(view.offset, int) or 0 in view.shape:
-            return view
-        unit = math.gcd(view.offset, max(state.device.target.alignment // dtype.itemsize, 1))
-        region = Region.of(view, 1)
-        room = capacity(state.shape) * state.dtype.itemsize // dtype.itemsize - region.stop
-        at = view.offset // unit
-        least, greatest = at - region.start // unit, at + room // unit
-        if least >= greatest:
-            return view
-        return view._replace(
-            offset=Variable(f"offset{len(self.variables)}", least, greatest, at).expr * unit
+def _call(
+    function: Callable[..., Any], trace: Trace, structure: Hashable, leaves: list[Any]
+) -> tuple[Hashable, list[Tensor | Symbol]]:
+    """Run the function under a trace, and flatten what it returns."""
+    args, kwargs = unflatten(structure, leaves)
+    found: list[Tensor | Symbol] = []
+    # A node shared with older code could be evaluated for its sake, and so become a constant.
+    forget_shared()
+    tracing.trace = trace
+    try:
+        returned = trees.flatten(
+            function(*args, **kwargs), lambda value: isinstance(value, Tensor | Symbol), found
         )
+        for leaf in found:
+            if isinstance(leaf, Tensor):
+                leaf._storage.use()
+    finally:
+        tracing.trace = None
+    now, held = flatten(args, kwargs)
+    if now != structure or not all(map(operator.is_, held, leaves)):
+        raise TraceError(
+            "jit: the function changed a list, dict or dataclass among its arguments, which a "
+            "replay cannot repeat; write the tensor in place with assign, or return the new one"
+        )
+    return returned, found
 
 
-class _Values(dict[Any, Any]):
-    """This call's values. A variable that was bound inside the function keeps its own."""
+def _outline(leaf: Tensor | Symbol, numbers: dict[Storage, int]) -> Outline | Int:
+    if isinstance(leaf, Symbol):
+        return leaf.expr
+    number = numbers.setdefault(leaf._storage.use(), len(numbers))
+    return Outline(number, leaf._view, leaf.dtype, leaf.device, leaf._packing)
+
+
+def _upload_constants(trace: Trace, roots: list[UOp]) -> None:
+    """Host data that the function sends to a device, and only reads, goes once for all replays."""
+    inputs, nodes = {state for state, _ in trace.initial.values()}, ancestors(roots)
+    written = {node.src[0] for node in nodes if node.op is Op.AFTER}
+    uploads = (node for node in nodes if node.op is Op.TRANSFER and node.src[0].op is Op.BUFFER)
+    evaluate([node for node in uploads if node.src[0] not in inputs and node not in written])
+
+
+def _substituted(variables: Mapping[Any, Variable], value: Int) -> Int:
+    if isinstance(value, int):
+        return value
+    return integers.substitute(value, lambda x: variables[x].expr if x in variables else None)
+
+
+def _renamer(traced: Iterable[Variable], arguments: Arguments) -> Callable[[Int], Int]:
+    """From a trace's variables to a call's."""
+    return partial(_substituted, dict(zip(traced, arguments.variables)))
+
+
+class _Values(dict[Variable, Any]):
+    """A call's values. A variable that was bound inside the function keeps its own."""
 
     def __missing__(self, variable: Variable) -> Any:
         return variable.value
 
 
-def _substituted(value: Int, variables: dict[Any, Variable]) -> Int:
-    def swap(atom: Atom) -> Int | None:
-        return variables[atom].expr if atom in variables else None
-
-    return value if isinstance(value, int) else integers.substitute(value, swap)
-
-
 class Capture:
-    """Made by calling the function. `result` is that call's; `escaped` says not to replay it."""
-
-    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
-        trace = Trace()
-        for storage in arguments.storages:
-            trace.enter(storage)
-        self.traced = [replace(old, traced=True) for old in arguments.variables]
-        found: list[Any] = []
-        self.structure = self._call(function, arguments, trace, found)
-        self.captured = [storage for storage in trace.captured if storage not in arguments.storages]
+    def __init__(
+        self, traced: _Traced, arguments: Arguments, evaluation: Evaluation, executable: Executable
+    ) -> None:
+        trace, inputs, count = traced.trace, traced.inputs, len(arguments.storages)
+        self._executable, self._captured = executable, inputs[count:]
         # An argument that the function also reached by another name must be the same one next time.
-        self.aliases = [
-            storage if storage in trace.captured else None for storage in arguments.storages
-        ]
-        self._captured = set(trace.captured)
-        self.margins = trace.margins
-        inputs = [*arguments.storages, *self.captured]
-        self.written = [
-            at for at, storage in enumerate(inputs) if storage.state is not trace.initial[storage]
-        ]
+        self._reached = set(trace.captured)
+        self._aliases = [s if s in self._reached else None for s in arguments.storages]
+        written = [at for at, s in enumerate(inputs) if s.version != trace.initial[s][1]]
+        self._written_arguments = [at for at in written if at < count]
+        self._written_captured = [inputs[at] for at in written if at >= count]
 
-        numbers = {storage: at for at, storage in enumerate(inputs)}
-        self.results = [_describe(leaf, numbers) for leaf in found]
-        fresh = [_unshared(storage.state) for storage in list(numbers)[len(inputs) :]]
-        references = [weakref.ref(storage) for storage in list(numbers)[len(inputs) :]]
-        del found, numbers
-        self.escaped = self._has_escaped([weakref.ref(storage) for storage in trace.born])
-
-        outputs = [(reference() or Storage(state)) for reference, state in zip(references, fresh)]
-        for storage, state in zip(outputs, fresh):
-            storage.move_to(state)
-        evaluation = Evaluation([*fresh, *(inputs[at].state for at in self.written)])
-        self._record(evaluation, [trace.initial[storage] for storage in inputs], fresh)
-        evaluation.run()
-        self.result = self._rebuild(inputs + outputs, arguments)
-
-    def _call(
-        self, function: Callable[..., Any], arguments: Arguments, trace: Trace, found: list[Any]
-    ) -> Hashable:
-        """Run the function, and flatten what it returns into `found`."""
-        traced = dict(zip(arguments.variables.values(), self.traced))
-        stand_ins = [Argument(storage, trace) for storage in arguments.storages]
-        self._stand_ins = [weakref.ref(stand_in) for stand_in in stand_ins]
-        leaves = [
-            Tensor._make(
-                stand_ins[leaf.storage], leaf.view.map(lambda n: _substituted(n, traced)), *leaf[2:]
-            )
-            if isinstance(leaf, TensorKey)
-            else wrap(_substituted(leaf, traced))
-            for leaf in arguments.leaves
-        ]
-        args, kwargs = given = trees.unflatten(arguments.structure, iter(leaves))
-        tracing.trace = trace
-        try:
-            returned = function(*args, **kwargs)
-            structure = trees.flatten(
-                returned, lambda value: isinstance(value, Tensor | Symbol), found
-            )
-            for leaf in found:
-                if isinstance(leaf, Tensor):
-                    leaf._storage.use()
-        finally:
-            tracing.trace = None
-        after: list[Any] = []
-        if trees.flatten(given, is_leaf, after) != arguments.structure or any(
-            a is not b for a, b in zip(after, leaves)
-        ):
-            raise TraceError(
-                "jit: the function changed a list, dict or dataclass among its arguments, which a "
-                "replay cannot repeat; write the tensor in place with assign, or return the new one"
-            )
-        return structure
-
-    def _has_escaped(self, watched: list[Any]) -> bool:
-        """Whether something other than the result still holds a tensor of the trace."""
-        watched += self._stand_ins
-        if any(reference() for reference in watched):
-            gc.collect()
-        return any(reference() for reference in watched)
-
-    def _record(self, evaluation: Evaluation, initial: list[UOp], fresh: list[UOp]) -> None:
-        self.executable = executable = evaluation.executable
-        slots, nodes = evaluation.schedule.slots, evaluation.nodes
-        number = {state: at for at, state in enumerate(initial)}
-        given = [nodes[slots[slot].given or 0] for slot in executable.given]
+        number = {trace.initial[storage][0]: at for at, storage in enumerate(inputs)}
+        given = [(slot, number[node]) for slot, node in evaluation.given.items() if node in number]
+        self._argument_slots = [(slot, at) for slot, at in given if at < count]
+        self._captured_slots = [(slot, inputs[at]) for slot, at in given if at >= count]
         # Data that the function itself made, by `asarray`, is an input that never changes.
-        self.constants = [Storage(leaf) for leaf in given if leaf not in number]
-        number |= {storage.state: at for at, storage in enumerate(self.constants, len(initial))}
-        self.given = [number[leaf] for leaf in given]
-        made = {nodes[slots[slot].kept or 0]: at for at, slot in enumerate(executable.fresh)}
-        self.fresh: list[tuple[int, Shape, DType]] = [
-            (made[state], state.shape, state.dtype) for state in fresh
-        ]
-        self.variables = dict(evaluation.variables)
+        self._constants = [(s, x.buffer) for s, x in evaluation.given.items() if x not in number]
+        self._frame, self._moves = executable.frame(()), -1
+
+        self._traced, self._variables = traced.variables, dict(evaluation.variables)
+        self._margins, self._checks = trace.margins, trace.checks
+        self._structure, self._results = traced.structure, traced.results
+        made = {evaluation.kept[slot]: at for at, slot in enumerate(executable.fresh)}
+        states = [storage.state for storage in traced.outputs]
+        self._outputs = [(made[state], state.shape, state.dtype) for state in states]
+        # Most results have no run-time size or offset, and need no substitution.
+        numbers = [size for state in states for size in state.shape]
+        for x in traced.results:
+            numbers += [*x.view.shape, x.view.offset] if isinstance(x, Outline) else [x]
+        self._is_static = all(isinstance(value, int) for value in numbers)
 
     def accepts(self, arguments: Arguments) -> bool:
-        return all(
-            storage is alias if alias is not None else storage not in self._captured
-            for storage, alias in zip(arguments.storages, self.aliases)
-        )
+        for storage, alias in zip(arguments.storages, self._aliases):
+            if (storage if storage in self._reached else None) is not alias:
+                return False
+        return True
 
     def replay(self, arguments: Arguments) -> Any:
-        bound = dict(zip(self.traced, arguments.variables))
-        current = _Values({new: old.value for new, old in bound.items()})
-        for margin, message in self.margins.items():
-            if integers.evaluate(margin, current) < 0:
-                raise IndexError(message)
-        inputs = [*arguments.storages, *self.captured]
-        evaluate([storage.state for storage in inputs])
-        for at in self.written:
-            storage = inputs[at]
-            if storage.state.users or storage.state.holders > 1:
+        storages = arguments.storages
+        values = self._values(arguments) if self._traced or self._variables else {}
+        written = self._written_captured + [storages[at] for at in self._written_arguments]
+        for storage in storages:
+            if storage.state.op is not Op.BUFFER:
+                evaluate([storage.state for storage in storages])
+        for storage in written:
+            state = storage.state
+            if state.users or state.holders > 1:
                 storage.claim()
             storage.version += 1
-        sources = inputs + self.constants
-        values = {new: current[old] for old, new in self.variables.items()}
-        buffers = self.executable.run([sources[at].state.buffer for at in self.given], values)
+        if self._moves != captured_moves.count:
+            self._rebind()
+        given = [(slot, storages[at].state.buffer) for slot, at in self._argument_slots]
+        buffers = self._executable.run(given, values, self._frame)
 
-        states: dict[int, UOp] = {}
-        for at, shape, dtype in self.fresh:
+        rename = None if self._is_static else _renamer(self._traced, arguments)
+        storages = storages + self._captured
+        states: dict[int, UOp] = {}  # two results may have been merged into one node
+        for at, shape, dtype in self._outputs:
             if at not in states:
-                sizes = tuple([_substituted(size, bound) for size in shape])
+                sizes = tuple(map(rename, shape)) if rename else shape
                 states[at] = UOp(Op.BUFFER, (), None, sizes, dtype, buffers[at].device)
                 states[at].buffer = buffers[at]
-            inputs.append(Storage(states[at]))
-        return self._rebuild(inputs, arguments)
+            storages.append(Storage(states[at]))
+        leaves = [fill(result, storages, rename) for result in self._results]
+        return trees.unflatten(self._structure, iter(leaves))
 
-    def _rebuild(self, storages: list[Storage], arguments: Arguments) -> Any:
-        bound = dict(zip(self.traced, arguments.variables))
-        leaves = (
-            Tensor._make(
-                storages[result.storage],
-                result.view.map(lambda n: _substituted(n, bound)),
-                *result[2:],
-            )
-            if isinstance(result, TensorKey)
-            else wrap(_substituted(result, bound))
-            for result in self.results
-        )
-        return trees.unflatten(self.structure, leaves)
+    def _values(self, arguments: Arguments) -> dict[Variable, int]:
+        """The plan's run-time integers, once they have passed the checks that the trace made."""
+        values = _Values(zip(self._traced, [variable.value for variable in arguments.variables]))
+        for margin, message in self._margins.items():
+            if integers.evaluate(margin, values) < 0:
+                raise IndexError(message)
+        for check in self._checks:
+            check(values)
+        return {new: values[old] for old, new in self._variables.items()}
 
-
-def _describe(leaf: Tensor | Symbol, numbers: dict[Storage, int]) -> TensorKey | Int:
-    if isinstance(leaf, Symbol):
-        return leaf.expr
-    number = numbers.setdefault(leaf._storage.use(), len(numbers))
-    return TensorKey(number, leaf._view, leaf.dtype, leaf.device, leaf._packing)
-
-
-def _unshared(state: UOp) -> UOp:
-    """A result must be fresh on every call, even if it is a constant."""
-    return state.derive(Op.COPY) if state.op is Op.BUFFER else state
+    def _rebind(self) -> None:
+        """Some captured storage has been written outside a replay. Find the buffers again."""
+        evaluate([storage.state for storage in self._captured])
+        buffers = [(slot, storage.state.buffer) for slot, storage in self._captured_slots]
+        self._frame = self._executable.frame(buffers + self._constants)
+        self._moves = captured_moves.count

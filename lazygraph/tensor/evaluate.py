@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 from ..ir.uop import EFFECTS, Op, UOp, targets
 from ..runtime.cache import Recent
@@ -17,19 +19,27 @@ from ..settings import settings
 # Guards the lazy graph, the caches and the devices. Kernels use every core as it is.
 lock = threading.RLock()
 os.register_at_fork(
-    before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit
-)  # type: ignore[attr-defined]
+    before=lock.acquire,
+    after_in_parent=lock.release,
+    after_in_child=lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
 
 _COMPUTING = frozenset({Op.MATH, Op.REDUCE, Op.MATMUL, Op.GATHER, Op.CONCAT})
+
+
+class _Ordering:
+    """`lazygraph.testing` sets `choose`, to run every schedule in an order of its choice."""
+
+    choose: Callable[[Schedule], Sequence[int]] | None = None
+
+
+ordering = _Ordering()
 
 
 class _Compiled:
     def __init__(self, made: Schedule) -> None:
         self.schedule = made
-
-    @cached_property
-    def executable(self) -> Executable:
-        return Executable(self.schedule)
+        self.executable: Executable | None = None  # `lg.plan` compiles nothing until it runs
 
 
 plans: Recent[_Compiled] = Recent(200_000)  # by nodes
@@ -37,7 +47,8 @@ plans: Recent[_Compiled] = Recent(200_000)  # by nodes
 
 def readers(state: UOp, seen: set[UOp]) -> list[UOp]:
     """The nearest live values, and pending writes, that are computed from a state."""
-    found, pending = [], [state]
+    found: list[UOp] = []
+    pending = [state]
     while pending:
         node = pending.pop()
         for user in node.live_users():
@@ -78,31 +89,59 @@ class Evaluation:
     def __init__(self, wanted: Iterable[UOp]) -> None:
         self.nodes, self.outputs = gather(wanted)
         graph, self.variables = freeze(self.nodes, self.outputs)
-        key = (graph, settings.planner, settings.verify)
+        key = (graph, settings.planner, settings.verify, settings.poison)
         self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), len(graph))
         self.schedule = self._compiled.schedule
+        slots = list(enumerate(self.schedule.slots))
+        # The nodes that slots are before the run, and after it.
+        self.given = {n: self.nodes[slot.given] for n, slot in slots if slot.given is not None}
+        self.kept = {n: self.nodes[slot.kept] for n, slot in slots if slot.kept is not None}
 
-    @property
-    def executable(self) -> Executable:
+    def compile(self, order: Sequence[int] | None = None) -> Executable:
+        if order is None and ordering.choose:
+            order = ordering.choose(self.schedule)
+        if order is not None:
+            return Executable(self.schedule, order)
+        if self._compiled.executable is None:
+            self._compiled.executable = Executable(self.schedule)
         return self._compiled.executable
 
-    def run(self, order: Sequence[int] | None = None) -> None:
-        executable = self.executable if order is None else Executable(self.schedule, order)
-        nodes, slots = self.nodes, self.schedule.slots
+    def run(self, executable: Executable) -> None:
         if settings.debug:
             print(f"lazygraph: running {', '.join(step.name for step in self.schedule.steps)}")
-        given = [nodes[slots[number].given or 0].buffer for number in executable.given]
+        given = {slot: node.buffer for slot, node in self.given.items()}
         values = {new: old.value or 0 for old, new in self.variables.items()}
-        fresh = executable.run(given, values)
-        for node in nodes:
-            node.recomputed = node.op in _COMPUTING
-        for number, buffer in zip(executable.given + executable.fresh, given + fresh):
-            if (kept := slots[number].kept) is not None:
-                nodes[kept].settle(buffer)
-                nodes[kept].recomputed = False
+        writes = [node for node in self.nodes if node.op in EFFECTS or node.op is Op.AFTER]
+        # A write that had run, and was still in the graph, would run again.
+        with _uninterrupted() if writes else nullcontext():
+            buffers = given | dict(zip(executable.fresh, executable.run(given.items(), values)))
+            for node in self.nodes:
+                node.recomputed = node.op in _COMPUTING
+            for node in writes:  # even these, since a plan or a traceback can keep them alive
+                node.settle(None)
+            for slot, node in self.kept.items():
+                node.settle(buffers[slot])
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C until the block ends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 def evaluate(nodes: Iterable[UOp]) -> None:
     with lock:
         if lazy := [node for node in nodes if node.op is not Op.BUFFER]:
-            Evaluation(lazy).run()
+            evaluation = Evaluation(lazy)
+            evaluation.run(evaluation.compile())

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..errors import TraceError
 from ..ir import integers
 from ..ir.region import Region
-from ..ir.symbol import is_traced
 from ..ir.uop import Op, UOp, ancestors
+from ..ir.view import View
+from ..runtime import faults
 from ..schedule.graph import freeze
 from .evaluate import evaluate, lock
-from .storage import tracing
+from .storage import Trace, tracing
 from .tensor import Tensor
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_SPARSE_BYTES = 4096  # of gaps that cost less to download than to gather on the device
 
 
 def user_line() -> str:
@@ -42,44 +46,47 @@ def realize(*tensors: Tensor) -> None:
 
 def report_faults(states: list[UOp]) -> None:
     for state in states:
-        if fault := state.buffer.fault:
-            state.buffer.fault = fault if fault.lasting else None
-            raise IndexError(fault.message)
+        faults.report(state.buffer)
 
 
-def refuse_if_traced(tensor: Tensor) -> None:
-    if (trace := tracing.trace) is None:
-        return
+def _untraced(tensor: Tensor, trace: Trace) -> Tensor:
+    """The value in a graph of its own, so that evaluating it settles nothing of the trace."""
     nodes = ancestors([tensor._value()])
-    variables = freeze(nodes, set())[1]
-    if not set(trace.initial.values()).isdisjoint(nodes) or any(
-        is_traced(v.expr) for v in variables
-    ):
+    inputs, variables = {state for state, _ in trace.initial.values()}, freeze(nodes, set())[1]
+    if not inputs.isdisjoint(nodes) or any(variable.traced for variable in variables):
         raise TraceError(
             f"jit: {user_line()} reads a tensor on the host, but its value changes from call to "
             "call; return it from the function instead"
         )
+    clones: dict[UOp, UOp] = {}
+    for node in nodes:
+        src = tuple(clones[source] for source in node.src)
+        clone = UOp(node.op, src, node.arg, node.shape, node.dtype, node.device)
+        clones[node] = node if node.op is Op.BUFFER else clone  # a trace never writes its constants
+    return Tensor._of(clones[nodes[-1]].derive(Op.COPY))
 
 
 def download(tensor: Tensor) -> np.ndarray:
     with lock:
-        refuse_if_traced(tensor)
-        state, size = tensor._storage.use().state, tensor.dtype.itemsize
-        view = tensor._view.map(integers.evaluate)
+        if tracing.trace is not None:
+            tensor = _untraced(tensor, tracing.trace)
+        view, region = _bound(tensor)
         if 0 in view.shape:
-            return np.empty(view.shape, tensor.dtype)  # type: ignore[arg-type]
-        region = Region.of(view, size)
-        sparse = (
-            tensor.device.name != "cpu" and region.stop - region.start > 2 * region.nbytes + 4096
-        )
-        if tensor._packing is not None or sparse:
-            return download(tensor.copy())
-        if state.op is not Op.BUFFER:
-            evaluate([state])
-        report_faults([state])
+            return np.empty(view.shape, tensor.dtype)
+        is_sparse = region.stop - region.start > 2 * region.nbytes + _SPARSE_BYTES
+        is_sparse &= tensor.device.name != "cpu" and tensor._view != View.of(tensor._view.shape)
+        if is_sparse or tensor._packing is not None:
+            tensor = tensor.copy()
+            view, region = _bound(tensor)
+        state, size = tensor._storage.use().state, tensor.dtype.itemsize
+        evaluate([state])
+        faults.report(state.buffer)
         data = tensor.device.download(state.buffer, region.start, region.stop - region.start)
-        offset, strides = (
-            integers.evaluate(view.offset) * size - region.start,
-            [step * size for step in view.strides],
-        )
-        return np.ndarray(view.shape, tensor.dtype, data, offset, strides).copy()  # type: ignore[arg-type]
+        offset, strides = view.offset * size - region.start, [step * size for step in view.strides]
+        return np.ndarray(view.shape, tensor.dtype, data, offset, strides).copy()
+
+
+def _bound(tensor: Tensor) -> tuple[Any, Region]:
+    """The tensor's view, with plain ints for its run-time integers, and the bytes that it spans."""
+    view = tensor._view.map(integers.evaluate)
+    return view, Region.of(view, tensor.dtype.itemsize)

@@ -55,14 +55,11 @@ def _entry(item: Any) -> Any:
         return np.asarray(item)
     if isinstance(item, _BASIC):
         return item
-    if isinstance(item, np.integer):
-        return int(item)
+    if hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray):
+        return operator.index(item)
     if not isinstance(item, Tensor):
-        item = (
-            np.asarray(item)
-            if isinstance(item, np.ndarray) or np.size(item)
-            else np.asarray(item, int)
-        )
+        is_typed = isinstance(item, np.ndarray) or np.size(item)  # an empty list counts as integers
+        item = np.asarray(item, None if is_typed else int)
     if item.dtype not in dtypes.INTEGERS and item.dtype != dtypes.bool_:
         raise IndexError(
             f"an index must be an integer, a slice, or integers or bools, not {item.dtype}"
@@ -90,9 +87,8 @@ def _slice(part: slice, size: Int) -> tuple[Int, Int, int]:
     step = 1 if part.step is None else operator.index(part.step)
     if step == 0:
         raise ValueError("index: a slice's step cannot be zero")
-    if isinstance(size, int) and not (
-        isinstance(part.start, Symbol) or isinstance(part.stop, Symbol)
-    ):
+    is_symbolic = isinstance(part.start, Symbol) or isinstance(part.stop, Symbol)
+    if isinstance(size, int) and not is_symbolic:
         chosen = range(*part.indices(size))
         return chosen.start if chosen else 0, len(chosen), step
 
@@ -109,15 +105,12 @@ def _slice(part: slice, size: Int) -> tuple[Int, Int, int]:
 
 
 def _position(at: Any, size: Int) -> Int:
-    index = unwrap(at)
+    index, message = unwrap(at), f"index {at} is out of range for size {size}"
     index = index + size if integers.greatest(index) < 0 else index
-    if integers.least(index) < 0 and not isinstance(index, int) and integers.least(size) > 0:
-        shapes.require(index + size, f"index {at} is out of range for size {size}")
-        shapes.require(size - 1 - index, f"index {at} is out of range for size {size}")
-        return index % size
-    for margin in (index, size - 1 - index):
-        shapes.require(margin, f"index {at} is out of range for size {size}")
-    return index
+    has_either_sign = integers.least(index) < 0 <= integers.greatest(unwrap(at))
+    shapes.require(index + size if has_either_sign else index, message)
+    shapes.require(size - 1 - index, message)
+    return index % size if has_either_sign else index
 
 
 def _check_mask(mask: Any, sizes: Shape) -> None:
@@ -199,21 +192,16 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     indices = [index.reshape(count) for index in selection.tensors()]
     indices = [elementwise.where(at < 0, at + size, at) for at, size in zip(indices, base.shape)]
-    _scatter(
-        base,
-        manipulation.permute_dims(value, np.argsort(order).tolist()).reshape(count, *rest),
-        indices,
-        _are_distinct(selection),
-    )
+    rows = manipulation.permute_dims(value, np.argsort(order).tolist()).reshape(count, *rest)
+    _scatter(base, rows, indices, count == 1 or _are_distinct(selection))
 
 
 def _are_distinct(selection: _Selection) -> bool:
-    sizes = selection.base._view.shape[: len(selection.indices)]
-    if not all(isinstance(x, np.ndarray) for x in selection.indices) or not all(
-        isinstance(n, int) for n in sizes
-    ):
+    """Whether the host can tell that no element is picked twice."""
+    sizes: Any = selection.base._view.shape[: len(selection.indices)]
+    if not all(isinstance(known, np.ndarray | int) for known in [*selection.indices, *sizes]):
         return False
-    flat = np.ravel_multi_index([x.astype(int) for x in selection.indices], sizes, mode="wrap")  # type: ignore
+    flat = np.ravel_multi_index([x.astype(int) for x in selection.indices], sizes, mode="wrap")
     return len(np.unique(flat)) == np.size(flat)
 
 
@@ -254,12 +242,9 @@ def _scatter(target: Any, value: Any, indices: list[Any], distinct: bool) -> Non
 
 
 def take(x: Tensor, indices: Any, /, axis: int | None = None) -> Tensor:
-    x = x.reshape(-1) if axis is None else x
-    return x[
-        manipulation.along(
-            shapes.as_axis("take", axis or 0, x.ndim), creation.as_tensor(indices, x)
-        )
-    ]
+    x = x.flatten() if axis is None else x
+    at = shapes.as_axis("take", axis or 0, x.ndim)
+    return x[manipulation.along(at, creation.as_tensor(indices, x))]
 
 
 def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import types
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ..errors import TraceError
-from ..ir.symbol import Symbol
 from ..settings import settings
-from . import creation, elementwise, trees
-from .capture import Arguments, Capture, is_leaf
-from .evaluate import lock
+from . import trees
+from .arguments import KEY_PARTS, Arguments, flatten, unflatten, uploaded
+from .capture import Capture, capture
+from .evaluate import lock, ordering
+from .names import Names, is_rebound
 from .storage import tracing
-from .tensor import Tensor
 
-_MAX_CAPTURES = 64
+_MAX_KEYS = 64
+_MAX_PER_KEY = 8  # These differ in which arguments are also captured.
 _WARN_AFTER = 16  # captures with hardly a replay between them
-_UNBOUND = object()
 
 
 class Watched:
@@ -30,8 +29,9 @@ class Watched:
     version: ClassVar[int] = 0
 
     def __setattr__(self, name: str, value: Any) -> None:
-        old = getattr(self, name, value)
-        Watched.version += old is not value and _fingerprint(old) != _fingerprint(value)
+        # A new attribute is no rebinding, or else making any object would discard every capture.
+        if is_rebound(getattr(self, name, value), value):
+            Watched.version += 1
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -39,146 +39,99 @@ class Watched:
         super().__delattr__(name)
 
 
-def _fingerprint(value: Any) -> Hashable:
-    if isinstance(value, float):
-        return trees.Exactly(value)
-    return (type(value), value) if isinstance(value, int | str) else trees.Same(value)
-
-
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    import dis
-
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
-
-
-class _Names:
-    """The closure and global names that a function reads."""
-
-    def __init__(self, function: Any) -> None:
-        while inner := getattr(function, "__wrapped__", None) or getattr(function, "func", None):
-            function = inner
-        function = getattr(function, "__func__", function)
-        plain = isinstance(function, types.FunctionType)
-        self.cells = (
-            dict(zip(function.__code__.co_freevars, function.__closure__ or ())) if plain else {}
-        )
-        self.scope = function.__globals__ if plain else {}
-        self.globals = list(dict.fromkeys(_global_names(function.__code__))) if plain else []
-
-    def values(self) -> list[Any]:
-        found = [self.scope.get(name, _UNBOUND) for name in self.globals]
-        for cell in self.cells.values():
-            try:
-                found.append(cell.cell_contents)
-            except ValueError:
-                found.append(_UNBOUND)
-        return found
-
-    def changed(self, old: list[Any], new: list[Any]) -> str | None:
-        for name, before, after in zip([*self.globals, *self.cells], old, new):
-            if before is not after and _fingerprint(before) != _fingerprint(after):
-                return name
-        return None
-
-
 class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._names = function, _Names(function)
+        self._function, self._names = function, Names(function)
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._captures: dict[Hashable, list[Capture]] = {}
-        self._seen, self._version = self._names.values(), Watched.version
-        self._escapes: set[Hashable] = set()
-        self._churn, self._cause = 0, ""
+        self._captures: dict[tuple[Any, ...], list[Capture]] = {}
+        self._version, self._choose = Watched.version, ordering.choose
+        self._escapes: dict[tuple[Any, ...], None] = {}  # keys whose last call let a tensor escape
+        self._methods: dict[int, _Method] = {}  # by the identity of their instance
+        self._churn, self._cause, self._has_warned = 0, "", False
         self.captures = 0  # how many times the function has been traced
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        if trees.is_container(instance) or not hasattr(instance, "__weakref__"):
+            return types.MethodType(self, instance)
+        if (key := id(instance)) not in self._methods:
+            reference = weakref.ref(instance, lambda _: self._methods.pop(key, None))
+            self._methods[key] = _Method(self._function, reference)
+        return types.MethodType(self._methods[key], instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.trace is not None or not settings.replay:
-            leaves: list[Any] = []
-            structure = trees.flatten((args, kwargs), is_leaf, leaves)
-            if any(isinstance(leaf, np.ndarray) for leaf in leaves):
-                args, kwargs = trees.unflatten(structure, iter(_uploaded(leaves)))
+            structure, leaves = flatten(args, kwargs)
+            if (tensors := uploaded(leaves)) is not leaves:
+                args, kwargs = unflatten(structure, tensors)
             return self._function(*args, **kwargs)
         with lock:
-            leaves = []
-            structure = trees.flatten((args, kwargs), is_leaf, leaves)
-            arguments = Arguments(structure, _uploaded(leaves))
-            self._forget_if_rebound()
-            for capture in self._captures.get(arguments.key, ()):
-                if capture.accepts(arguments):
-                    self._churn = (
-                        max(self._churn - 1, 0) if self._churn < _WARN_AFTER else self._churn
-                    )
-                    return capture.replay(arguments)
+            arguments = Arguments(args, kwargs)
+            self._forget_if_outdated()
+            for known in self._captures.get(arguments.key, ()):
+                if known.accepts(arguments):
+                    self._churn -= self._churn > 0
+                    return known.replay(arguments)
             return self._capture(arguments)
 
-    def _forget_if_rebound(self) -> None:
-        values = self._names.values()
-        name = self._names.changed(self._seen, values)
+    def _forget_if_outdated(self) -> None:
+        name = self._names.rebound()
         if name or self._version != Watched.version:
-            self._cause = (
-                f"the name {name} is rebound" if name else "a Module's attribute is rebound"
-            )
-            self._seen, self._version = values, Watched.version
+            self._cause = f"the name {name}" if name else "a Module's attribute"
+            self._cause += " is rebound"
             self._captures.clear()
+            self._version = Watched.version
+        if self._choose is not ordering.choose:  # a test wants to choose the order of every plan
+            self._captures.clear()
+            self._escapes.clear()
+            self._choose, self._churn = ordering.choose, 0
 
     def _capture(self, arguments: Arguments) -> Any:
-        self._warn_if_frequent(arguments)
+        key = arguments.key
+        self._warn_if_frequent(key)
         self.captures += 1
-        capture = Capture(self._function, arguments)
-        result, capture.result = capture.result, None
-        if not capture.escaped:
-            self._escapes.discard(arguments.key)
-            if len(self._captures) >= _MAX_CAPTURES:
-                del self._captures[next(iter(self._captures))]
-            self._captures[arguments.key] = [capture, *self._captures.get(arguments.key, [])[:7]]
-        elif arguments.key in self._escapes:  # the first call may create state, but only the first
+        result, made = capture(self._function, arguments)
+        if made is not None:
+            self._escapes.pop(key, None)
+            self._captures[key] = [made, *self._captures.get(key, [])][:_MAX_PER_KEY]
+        elif key in self._escapes:  # the first call may create state, but only the first
             raise TraceError(
-                f"jit: {self._name} keeps a tensor that it computed, as in `self.h = step(self.h)`, "
-                "which a replay cannot repeat; write in place instead: `self.h.assign(step(self.h))`"
+                f"jit: {self._name} keeps a tensor that it computed, as in `self.h = step(self.h)`,"
+                " which a replay cannot repeat; write in place: `self.h.assign(step(self.h))`"
             )
         else:
-            self._escapes.add(arguments.key)
+            self._escapes[key] = None
+        for table in (self._captures, self._escapes):
+            if len(table) > _MAX_KEYS:
+                del table[next(iter(table))]
         return result
 
-    def _warn_if_frequent(self, arguments: Arguments) -> None:
+    def _warn_if_frequent(self, key: tuple[Any, ...]) -> None:
         if self._captures:
-            last: Any = next(reversed(self._captures))
-            causes = [
-                "a Python value",
-                "a tensor's shape, dtype or layout",
-                "the size of the tensor that is sliced",
-            ]
-            differing = (
-                cause for cause, old, new in zip(causes, last, arguments.key) if old != new
-            )
-            self._cause = f"{next(differing, 'the sharing of storage')} among its arguments changes"
+            parts = zip(KEY_PARTS, next(reversed(self._captures)), key)
+            self._cause = next((cause for cause, old, new in parts if old != new), KEY_PARTS[1])
         self._churn += 1
-        if self._churn == _WARN_AFTER:
+        if self._churn >= _WARN_AFTER and not self._has_warned:
+            self._has_warned = True
             warnings.warn(
-                f"jit: {self._name} is captured again and again because {self._cause}; "
+                f"jit: {self._name} is captured again and again because "
+                f"{self._cause or 'it keeps tensors that it computed'}; "
                 "pass what changes as a tensor or a bound lg.variable",
-                stacklevel=4,
+                stacklevel=5 if isinstance(self, _Method) else 4,
             )
 
 
-def _uploaded(leaves: list[Any]) -> list[Tensor | Symbol]:
-    """NumPy arrays among the arguments become tensors."""
-    if not any(isinstance(leaf, np.ndarray) for leaf in leaves):
-        return leaves
-    device = elementwise.common_device(
-        "jit", [leaf for leaf in leaves if isinstance(leaf, Tensor)][:1]
-    )
-    return [
-        creation.asarray(leaf, device=device) if isinstance(leaf, np.ndarray) else leaf
-        for leaf in leaves
-    ]
+class _Method(Jitted):
+    """A jitted method's captures for one instance. They hold its tensors, so they die with it."""
+
+    def __init__(self, function: Callable[..., Any], instance: weakref.ref[Any]) -> None:
+        super().__init__(function)
+        self._function = lambda *args, **kwargs: function(instance(), *args, **kwargs)
+
+    def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs)
 
 
 def jit(function: Callable[..., Any]) -> Jitted:

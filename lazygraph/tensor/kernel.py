@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
-from itertools import combinations
+from collections.abc import Callable, Iterable, Mapping
+from itertools import combinations, product
 from typing import Any
 
 from ..errors import KernelError
@@ -19,7 +19,7 @@ from ..lang.builder import building
 from ..lang.program import Program
 from . import elementwise, writing
 from .evaluate import lock
-from .storage import apply_effect
+from .storage import apply_effect, tracing
 from .tensor import Tensor
 
 
@@ -52,18 +52,7 @@ class _Launch:
         self.device = elementwise.common_device(self.name, self.tensors.values())
 
     def _visit(self, change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
-        """The arguments with each tensor changed, inside tuples, lists and dicts too."""
-
-        def visit(name: str, value: Any) -> Any:
-            if isinstance(value, Tensor):
-                return change(name, value)
-            if type(value) in (tuple, list):
-                return type(value)(visit(f"{name}[{at}]", item) for at, item in enumerate(value))
-            if isinstance(value, dict):
-                return {key: visit(f"{name}[{key!r}]", item) for key, item in value.items()}
-            return Index(value.expr) if isinstance(value, Symbol) else value
-
-        return {name: visit(name, value) for name, value in self.arguments.items()}
+        return {name: _visited(name, value, change) for name, value in self.arguments.items()}
 
     def _trace(self) -> tuple[Program, tuple[int, ...]]:
         offsets = []
@@ -78,38 +67,69 @@ class _Launch:
                     name, builder.parameter(math.gcd(offsets[-1], 16)), view, tensor.dtype
                 )
 
-            bound = inspect.BoundArguments(self.signature, self._visit(reference))  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self.signature, self._visit(reference))
             if self.function(*bound.args, **bound.kwargs) is not None:
                 raise KernelError(f"{self.name}: a kernel returns nothing; store to an argument")
             return builder.finish(), tuple(offsets)
 
-    def _overlap(self, first: str, second: str) -> bool:
-        a, b = self.tensors[first], self.tensors[second]
-        shared = a._storage.use() is b._storage.use()
-        return shared and Region.of(a._view, a.dtype.itemsize).overlaps(
-            Region.of(b._view, b.dtype.itemsize)
-        )
+    def _sharing(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Those pairs of arguments that may overlap, for some value of the run-time integers."""
+
+        def may_overlap(a: Tensor, b: Tensor) -> bool:
+            return a._storage.use() is b._storage.use() and _region(a).overlaps(_region(b))
+
+        return [(a, b) for a, b in pairs if may_overlap(self.tensors[a], self.tensors[b])]
 
     def record(self) -> None:
-        names, given = list(self.tensors), dict(self.tensors)
+        given = dict(self.tensors)
         self.tensors |= {name: x.copy() for name, x in given.items() if x._packing is not None}
         program, offsets = self._trace()
-        written = [names[number] for number in program.written]
+        written = [name for number, name in enumerate(given) if number in program.written]
         storages = list(dict.fromkeys(writing.writable(self.name, given[name]) for name in written))
-        for first, second in combinations(written, 2):
-            if self._overlap(first, second):
-                raise ValueError(f"{self.name}: it writes both {first} and {second}, which overlap")
+        for first, second in self._sharing(combinations(written, 2)):
+            message = f"{self.name}: it writes both {first} and {second}, which overlap"
+            _keep_apart(given[first], given[second], message)
         # An argument that is only read sees the data from before the call.
-        if stale := [
-            n for n in names if n not in written and any(self._overlap(n, w) for w in written)
-        ]:
-            self.tensors |= {name: self.tensors[name].copy() for name in stale}
+        only_read = [name for name in given if name not in written]
+        if stale := self._sharing(product(only_read, written)):
+            self.tensors |= {name: given[name].copy() for name, _ in stale}
             program, offsets = self._trace()
 
         def effect() -> UOp:
             states = tuple(tensor._storage.use().state for tensor in self.tensors.values())
-            call = Call(program, offsets, tuple(variable.expr for variable in program.variables))
+            scalars = tuple(variable.expr for variable in program.variables)
+            call = Call(program, offsets, scalars, tuple(map(_region, self.tensors.values())))
             return UOp(Op.CALL, states, call, (), dtypes.bool_, self.device)
 
         if storages:
             apply_effect(storages, effect)
+
+
+def _visited(name: str, value: Any, change: Callable[[str, Tensor], Any]) -> Any:
+    """An argument with each tensor changed, inside tuples, lists and dicts too."""
+    if isinstance(value, Tensor):
+        return change(name, value)
+    if isinstance(value, dict):
+        return {key: _visited(f"{name}[{key!r}]", item, change) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [_visited(f"{name}[{at}]", item, change) for at, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return Index(value.expr) if isinstance(value, Symbol) else value
+
+
+def _region(x: Tensor) -> Region:
+    return Region.of(x._view, x.dtype.itemsize)
+
+
+def _keep_apart(first: Tensor, second: Tensor, message: str) -> None:
+    """Raise if two views overlap: now, and under `jit` before every replay."""
+    views = [(x._view, x.dtype.itemsize) for x in (first, second)]
+
+    def check(values: Mapping[Any, int] | None = None) -> None:
+        bound = functools.partial(integers.evaluate, values=values)
+        if Region.overlaps(*(Region.of(view.map(bound), size) for view, size in views)):
+            raise ValueError(message)
+
+    check()
+    if tracing.trace is not None:
+        tracing.trace.checks.append(check)

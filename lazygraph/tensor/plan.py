@@ -34,22 +34,20 @@ class Access:
     def overlaps(self, other: Tensor | Access) -> bool:
         if isinstance(other, Access):
             return other.buffer == self.buffer and other.region.overlaps(self.region)
-        touched = other._packing is not None or Region.of(
-            other._view, other.dtype.itemsize
-        ).overlaps(self.region)
-        return touched and self._plan._buffer_of(other._storage.use()) == self.buffer
+        if self._plan._buffer_of(other._storage.use()) != self.buffer:
+            return False
+        is_packed = other._packing is not None
+        return is_packed or Region.of(other._view, other.dtype.itemsize).overlaps(self.region)
 
 
 class PlannedKernel:
     def __init__(self, plan: Plan, step: Step) -> None:
         self._step, self.name = step, step.name
         self.device = plan._evaluation.schedule.slots[step.pointers[0][0]].device
-        self.reads = [
-            Access(slot, region, plan) for slot, region, writes in step.accesses if not writes
-        ]
-        self.writes = [
-            Access(slot, region, plan) for slot, region, writes in step.accesses if writes
-        ]
+        self.reads: list[Access] = []
+        self.writes: list[Access] = []
+        for slot, region, writes in step.accesses:
+            (self.writes if writes else self.reads).append(Access(slot, region, plan))
 
     def __repr__(self) -> str:
         return f"<{self.name} reads {self.reads} writes {self.writes}>"
@@ -80,7 +78,7 @@ class Plan:
             slot.nbytes for slot in schedule.slots if slot.given is None and slot.kept is not None
         )
 
-    @property
+    @cached_property
     def kernels(self) -> list[PlannedKernel]:
         """In the order that they run by default."""
         return [PlannedKernel(self, step) for step in self._evaluation.schedule.steps]
@@ -100,39 +98,48 @@ class Plan:
 
     def run(self, order: Iterable[int] | None = None) -> None:
         """Run once, in the default order or in any other topological order of `graph`."""
-        evaluation = self._evaluation
-        if order is not None:
-            order = list(order)
-            when = {kernel: at for at, kernel in enumerate(order)}
-            if sorted(order) != list(range(len(evaluation.schedule.steps))):
-                raise ValueError(
-                    f"run: the order must list each of the {len(evaluation.schedule.steps)} kernels once"
-                )
-            for first, second in evaluation.schedule.dependencies.edges:
-                if when[first] > when[second]:
-                    raise ValueError(f"run: kernel {first} must come before kernel {second}")
+        _refuse_under_jit("run")
+        order = None if order is None else self._checked(list(order))
         with lock:
-            changed = [node.op for node in evaluation.nodes] != self._ops or [
-                s.state for s in self._storages
-            ] != self._states
-            if (
-                self._has_run
-                or changed
-                or not set(gather(self._states)[0]) <= set(evaluation.nodes)
-            ):
+            if self._is_stale():
                 raise StaleError(
                     "run: the plan has run already, or its tensors have been used since; plan again"
                 )
+            executable = self._evaluation.compile(order)
+            self._evaluation.run(executable)
             self._has_run = True
-            evaluation.run(order)
             report_faults(self._states)
+
+    def _checked(self, order: list[int]) -> list[int]:
+        schedule = self._evaluation.schedule
+        if sorted(order) != list(range(count := len(schedule.steps))):
+            raise ValueError(f"run: the order must list each of the {count} kernels once")
+        when = {kernel: at for at, kernel in enumerate(order)}
+        for first, second in schedule.dependencies.edges:
+            if when[first] > when[second]:
+                raise ValueError(f"run: kernel {first} must come before kernel {second}")
+        return order
+
+    def _is_stale(self) -> bool:
+        """Whether a node has been evaluated, a tensor written, or a state given a new reader."""
+        planned = self._evaluation
+        if self._has_run or [node.op for node in planned.nodes] != self._ops:
+            return True
+        if [storage.state for storage in self._storages] != self._states:
+            return True
+        nodes, outputs = gather(self._states)
+        return not (set(nodes) <= set(planned.nodes) and outputs <= planned.outputs)
+
+
+def _refuse_under_jit(name: str) -> None:
+    if tracing.trace is not None:
+        raise TraceError(f"{name}: under jit the whole function is one plan; plan it without jit")
 
 
 def plan(*tensors: Tensor) -> Plan:
     """Schedule what evaluating these tensors would run, without running it."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise TypeError("plan: expected tensors")
-    if tracing.trace is not None:
-        raise TraceError("plan: under jit the whole function is one plan; plan it without jit")
+    _refuse_under_jit("plan")
     with lock:
         return Plan(tensors)

@@ -6,13 +6,13 @@ import weakref
 from dataclasses import dataclass
 
 from ..errors import StaleError
-from ..ir.uop import Op, UOp, ancestors
+from ..ir.uop import Op, UOp
 from . import writing
 from .evaluate import lock
-from .storage import apply_effect
+from .storage import Storage, apply_effect
 from .tensor import Tensor
 
-# For each raw STORE that has happened, the version of its target that it made.
+# For each raw STORE that has happened, the version of its target that it made; 0 if it was empty.
 _done: weakref.WeakKeyDictionary[UOp, int] = weakref.WeakKeyDictionary()
 
 
@@ -23,7 +23,8 @@ class _Place:
     snapshot: Tensor  # a live value like any other, so that writes leave it as it was
 
     def __str__(self) -> str:
-        return f"{self.snapshot.dtype}{list(self.snapshot.shape)} on {self.snapshot.device}, version {self.version}"
+        value = self.snapshot
+        return f"{value.dtype}{list(value.shape)} on {value.device}, version {self.version}"
 
 
 def place(tensor: Tensor) -> UOp:
@@ -41,6 +42,11 @@ def _base(uop: UOp) -> _Place:
     return uop.arg
 
 
+def _storage(uop: UOp) -> Storage:
+    """The storage that a place lies in, or that a store targets."""
+    return _base(uop.src[0] if uop.op is Op.STORE else uop).tensor._storage.use()
+
+
 def _left_to_right(root: UOp) -> list[UOp]:
     """Each node once, after its sources."""
     order: dict[UOp, None] = {}
@@ -54,58 +60,52 @@ def _left_to_right(root: UOp) -> list[UOp]:
     return list(order)
 
 
-def _check_current(root: UOp) -> None:
-    """Every write since a place was taken must be one of this expression's own stores."""
-    nodes = [node for node in ancestors([root]) if node.op is not Op.PLACE]
-    own = {
-        (_base(node.src[0]).tensor._storage.use(), _done[node]) for node in nodes if node in _done
-    }
-    for node in [root, *(node.src[0] for node in nodes if node not in _done)]:
-        held = _base(node)
-        storage = held.tensor._storage.use()
-        if any(
-            (storage, version + 1) not in own for version in range(held.version, storage.version)
-        ):
+def _check(root: UOp, nodes: list[UOp]) -> None:
+    """Raise whatever would be raised, before any store has happened."""
+    own = {(_storage(node), _done[node]) for node in nodes if node in _done}
+    pending = [node for node in nodes if node.op is not Op.PLACE and node not in _done]
+    # Every write since a place was taken must be one of this expression's own stores.
+    for node in [root, *(node.src[0] for node in pending)]:
+        held, storage = _base(node), _storage(node)
+        if not all((storage, old + 1) in own for old in range(held.version, storage.version)):
             raise StaleError(
                 f"Tensor: this state ({held}) was replaced by a later write; take .uop again"
             )
-    for node in nodes:
+    for node in pending:
         if node.op is Op.STORE:
-            target = _base(node.src[0]).tensor
-            writing.writable("store", target)
-            writing.fitted(_base(node.src[1]).snapshot, target, target._view.shape)
+            target, value = (_base(source) for source in node.src)
+            writing.writable("store", target.tensor)
+            writing.fitted(value.snapshot, target.tensor, target.tensor._view.shape)
 
 
 def interpret(root: UOp) -> Tensor:
     if not isinstance(root, UOp):
         raise TypeError(f"Tensor takes a UOp, not {type(root).__name__}; for data use lg.asarray")
     with lock:
-        _check_current(root)
+        nodes = _left_to_right(root)
+        _check(root, nodes)
         values: dict[UOp, Tensor] = {}
-        for node in _left_to_right(root):
+        made: dict[UOp, UOp] = {}  # the state that each store makes
+        for node in nodes:
             if node.op is Op.PLACE:
                 values[node] = node.arg.snapshot
                 continue
-            tensor = _base(node.src[0]).tensor
-            storage = tensor._storage.use()
+            tensor, storage = _base(node.src[0]).tensor, _storage(node)
             if node.op is Op.AFTER:
-                _order(
-                    tensor,
-                    [
-                        _base(other.src[0] if other.op is Op.STORE else other).tensor
-                        for other in node.src[1:]
-                    ],
-                )
+                others = [other for other in node.src[1:] if _storage(other) is not storage]
+                _order(storage, [made.get(other, _storage(other).state) for other in others])
                 values[node] = tensor.copy()
             elif node not in _done:
+                version = storage.version
                 writing.assign(tensor, values[node.src[1]])
-                _done[node] = storage.version
+                _done[node] = storage.version if storage.version > version else 0
+                if storage.state.op is Op.AFTER:
+                    made[node] = storage.state
         tensor = _base(root).tensor
         return tensor._with(tensor._view)
 
 
-def _order(tensor: Tensor, others: list[Tensor]) -> None:
-    """Make whatever uses a tensor from now on wait for the others, as they are now."""
-    storage = tensor._storage.use()
-    if states := [s.state for other in others if (s := other._storage.use()) is not storage]:
+def _order(storage: Storage, states: list[UOp]) -> None:
+    """Make whatever next uses a storage wait for these states."""
+    if states:
         apply_effect([storage], lambda: storage.state.derive(Op.ORDER, *states), is_write=False)

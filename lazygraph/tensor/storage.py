@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from ..ir.integers import Int
+from ..ir.integers import Int, Variable
 from ..ir.uop import Op, UOp
 from .evaluate import evaluate, readers
 
@@ -16,32 +16,40 @@ class Trace:
 
     def __init__(self) -> None:
         self.born: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self.initial: dict[
-            Storage, UOp
-        ] = {}  # each older storage that was used, and its state then
-        self.captured: dict[Storage, None] = {}  # those that were reached not through an argument
-        self.margins: dict[Int, str] = {}  # must be nonnegative on every call, or else: the message
+        # Each older storage that was used, with its state and version then.
+        self.initial: dict[Storage, tuple[UOp, int]] = {}
+        self.captured: dict[Storage, None] = {}  # those reached other than through an argument
+        # What each replay must find of its run-time integers: margins that are not negative, each
+        # with its message, and checks that do not raise.
+        self.margins: dict[Int, str] = {}
+        self.checks: list[Callable[[Mapping[Variable, int]], None]] = []
 
     def enter(self, storage: Storage) -> None:
         if storage not in self.initial:
             storage.claim()
-            self.initial[storage] = storage.state
+            self.initial[storage] = storage.state, storage.version
 
 
 class _Tracing(threading.local):
     trace: Trace | None = None
 
 
+class _Counter:
+    count = 0
+
+
 tracing = _Tracing()
+captured_moves = _Counter()  # While this stands still, no captured storage has changed its buffer.
 
 
 class Storage:
-    __slots__ = ("__weakref__", "state", "version")
+    __slots__ = ("__weakref__", "is_captured", "state", "version")
 
     def __init__(self, state: UOp) -> None:
         state.holders += 1
         self.state = state
         self.version = 0  # counts writes
+        self.is_captured = False
         if tracing.trace is not None:
             tracing.trace.born.add(self)
 
@@ -53,10 +61,11 @@ class Storage:
         trace = tracing.trace
         if trace is not None and self not in trace.born:
             trace.enter(self)
-            trace.captured[self] = None
+            trace.captured[self], self.is_captured = None, True
         return self
 
     def move_to(self, state: UOp) -> None:
+        captured_moves.count += self.is_captured
         state.holders += 1
         self.state.holders -= 1
         self.state = state
@@ -64,6 +73,7 @@ class Storage:
     def own(self) -> UOp:
         """The state, made this storage's alone so that it can be written in place."""
         trace = tracing.trace
+        # Data that a traced function uploads must be there, unchanged, for every replay.
         constant = trace is not None and self.state.op is Op.BUFFER and self in trace.born
         if self.state.holders > 1 or constant:
             self.move_to(self.state.derive(Op.COPY))
@@ -89,6 +99,9 @@ class Argument:
         return self.storage if active else self.storage.use()
 
 
+AnyStorage = Storage | Argument
+
+
 def apply_effect(
     storages: Sequence[Storage], make: Callable[[], UOp], is_write: bool = True
 ) -> None:
@@ -99,6 +112,3 @@ def apply_effect(
     for storage in storages:
         storage.move_to(storage.state.derive(Op.AFTER, effect))
         storage.version += is_write
-
-
-AnyStorage = Storage | Argument

@@ -41,23 +41,19 @@ def assign(target: Tensor, value: Any) -> Tensor:
     with lock:
         storage, view = writable("assign", target), target._view
         source = fitted(value, target, view.shape)._value()
-        old = storage.state
         if 0 in view.shape or source is target._value():
             return target
-        if (
-            old.op not in (Op.BUFFER, Op.AFTER)
-            and view == View.of(old.shape)
-            and old.dtype == target.dtype
-        ):
-            storage.move_to(
-                source.derive(Op.COPY)
-            )  # nothing is in memory yet, so nothing need be kept
+        old = storage.state
+        is_whole = view == View.of(old.shape) and old.dtype == target.dtype
+        if is_whole and old.op not in (Op.BUFFER, Op.AFTER):  # there is nothing in memory to write
+            storage.move_to(source.derive(Op.COPY))
             storage.version += 1
-        else:
-            apply_effect(
-                [storage],
-                lambda: UOp(Op.STORE, (storage.state, source), view, (), old.dtype, old.device),
-            )
+            return target
+
+        def store() -> UOp:
+            return UOp(Op.STORE, (storage.state, source), view, (), old.dtype, old.device)
+
+        apply_effect([storage], store)
         return target
 
 
@@ -67,12 +63,14 @@ def update(target: Tensor, result: Tensor, name: str) -> Tensor:
         raise ValueError(
             f"{name}: a result of shape {result.shape} does not fit in place in {target.shape}"
         )
-    kinds = [dtypes.FLOATS, dtypes.SIGNED, dtypes.UNSIGNED, {dtypes.bool_}]
-    got, has = (
-        next(n for n, kind in enumerate(kinds) if x.dtype in kind) for x in (result, target)
-    )
-    if got < has:
+    if _kind(result) > _kind(target):
         raise TypeError(
             f"{name}: a {result.dtype} result cannot be stored in place in {target.dtype}"
         )
     return assign(target, result)
+
+
+def _kind(x: Tensor) -> int:
+    """NumPy stores a result in place only in a dtype of the same kind or a higher one."""
+    kinds = [{dtypes.bool_}, dtypes.UNSIGNED, dtypes.SIGNED, dtypes.FLOATS]
+    return next(rank for rank, kind in enumerate(kinds) if x.dtype in kind)

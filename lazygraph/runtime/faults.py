@@ -1,0 +1,59 @@
+"""Which buffers are spoilt by an index that was out of range.
+
+A kernel that meets one skips the access and sets its error word. What it computes, and all that is
+computed from that, is then marked, and raises when it is read. A new value stays marked for good. A
+buffer that was only written in place is usable again once the error has been raised anywhere.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from ..schedule import Schedule
+from .device import Buffer, Fault
+
+
+class _Message(str):
+    """Every mark that comes from one failure shares this."""
+
+    was_raised = False
+
+
+alive: set[weakref.ref[_Message]] = set()  # While this is empty, no buffer is marked.
+
+
+def _current(buffer: Buffer) -> Fault | None:
+    fault: Any = buffer.fault
+    if fault and not fault.lasting and fault.message.was_raised:
+        buffer.fault = None
+    return buffer.fault
+
+
+def report(buffer: Buffer) -> None:
+    """Raise if the buffer is marked."""
+    fault: Any = _current(buffer)
+    if fault:
+        fault.message.was_raised = True
+        raise IndexError(str(fault.message))
+
+
+def spread(schedule: Schedule, failed: set[int], buffers: dict[Any, Buffer]) -> None:
+    """Mark what a run computed from its failed steps or from marked buffers, and nothing else."""
+    marks = {slot: _current(buffer) for slot, buffer in buffers.items() if buffer.fault}
+    if not failed and not marks:
+        return
+    for number, step in enumerate(schedule.steps):
+        causes = [marks.get(access.slot) for access in step.accesses if not access.writes]
+        messages = [cause.message for cause in causes if cause]
+        if number in failed:
+            messages.insert(0, new := _Message(f"an index is out of range in kernel {step.name}"))
+            alive.add(weakref.ref(new, alive.discard))
+        for slot, region, _ in (access for access in step.accesses if access.writes):
+            old = marks.get(slot)
+            if messages and not (old and old.lasting):
+                marks[slot] = Fault(messages[0], lasting=not step.in_place)
+            elif not messages and step.overwrites(region, schedule.slots[slot]):
+                marks[slot] = None
+    for slot in marks.keys() & buffers.keys():
+        buffers[slot].fault = marks[slot]
