@@ -16,6 +16,7 @@ from .writer import GENE_BYTES, Options, Writer
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
+_MODES = 4096
 _SCRIPT = """\
 import numpy as np
 import lazygraph as lg
@@ -46,12 +47,13 @@ class Program:
 
 
 def _program(options: Options, mode: int, genes: Sequence[bytes]) -> Program:
-    """The low bits of `mode` turn switches from their defaults, and the rest choose the order."""
-    lines = Writer(options).write(genes)
+    """`mode` says how to run it. At 0, where shrinking leads, a missing edge shows most surely."""
+    lines = Writer(options).write(genes, ends_together=mode % 4 < 3)
     lazy, eager = (textwrap.indent("\n".join(filter(None, x)), "    ") for x in zip(*lines))
-    how = [repr([None, 0, mode, mode][mode >> 5 & 3])]
-    how += ["poison=True"] * (mode & 1)
-    how += ["planner=False"] * (mode & 6 == 6) + ["replay=False"] * (mode & 26 == 24)
+    how = [repr([0, mode, mode, None][mode // 4 % 4])]
+    how += ["poison=True"] * (mode // 16 % 2 == 1)
+    how += ["planner=False"] * (mode // 32 % 4 == 3)
+    how += ["replay=False"] * (mode // 128 % 8 == 7)
     device = options.devices[0]
     return Program(_SCRIPT.format(lazy=lazy, eager=eager, device=device, how=", ".join(how)))
 
@@ -80,7 +82,7 @@ def programs(
     gene = st.binary(min_size=GENE_BYTES, max_size=GENE_BYTES)
     # Hypothesis favours lists of about five, and a list of such lists is a program's length.
     genes = st.lists(st.lists(gene, max_size=8), max_size=8).map(lambda x: list(chain(*x)))
-    return st.tuples(st.integers(0, 1 << 12), genes).map(lambda drawn: _program(options, *drawn))
+    return st.tuples(st.integers(0, _MODES - 1), genes).map(lambda drawn: _program(options, *drawn))
 
 
 def random_program(
@@ -89,4 +91,4 @@ def random_program(
     """The program of this seed, from the same family as `programs`. Needs no Hypothesis."""
     generator = random.Random(seed)
     genes = [generator.randbytes(GENE_BYTES) for _ in range(generator.randint(4, 24))]
-    return _program(_options(devices, size, fusion), generator.getrandbits(12), genes)
+    return _program(_options(devices, size, fusion), generator.randrange(_MODES), genes)

@@ -80,17 +80,19 @@ class Writer:
         self.choices: Iterator[int] = iter(())
         self.device = self.devices[0]  # of the statement that is being written
 
-    def write(self, genes: Sequence[bytes]) -> list[Line]:
+    def write(self, genes: Sequence[bytes], ends_together: bool) -> list[Line]:
         self.genes = iter(genes)
+        self.move()
         self.upload()
         for gene in self.genes:
             self.statement(gene)
         # Evaluating everything as one plan gives the order of kernels the most room to go wrong.
-        if len(self.tensors) > 1 and len(genes) % 4:
+        if len(self.tensors) > 1 and ends_together:
             self.emit(f"lg.realize({', '.join(map(str, self.tensors))})", "")
         for tensor in reversed(self.tensors):
             self.emit(f"yield {tensor}.numpy()", f"yield {tensor}.copy()")
-        return self.lines
+        uses_variable = any("[at:" in line.lazy for line in self.lines)
+        return self.lines if uses_variable else self.lines[1:]
 
     def statement(self, gene: bytes) -> None:
         self.choices = iter(gene)
@@ -130,7 +132,7 @@ class Writer:
         if base.is_tall:
             plain = [f"[:{n}]", f"[{n}:]", f"[{n // 2}:{n + n // 2}]"]
             odd = ["[::2]", "[1::2]", f".reshape(-1)[1:{n * n + 1}].reshape({n}, {n})"]
-            odd += [f"[at:at + {n}]"] * ("at" in self.pinned)
+            odd += [f"[at:at + {n}]"] * 2
         else:
             plain, odd = [""] * 4, [".T", "[::-1]"]
         view = self.choose(plain + odd * may_be_odd)
@@ -284,7 +286,6 @@ class Writer:
         """Bind the run-time integer that slices use. A function sees it as a closure name."""
         at = self.choose(range(0, self.side + 1, self.side // 4))
         self.emit(f"at = lg.variable('at', 0, {self.side}).bind({at})", f"at = {at}")
-        self.pinned.add("at")
 
     def rebind(self) -> None:
         """Give a name a new tensor, which the functions that use the name must see."""

@@ -1,0 +1,107 @@
+"""How scheduling grows with the size of a program, and what a replay costs in time and memory.
+
+python benchmarks/scheduling.py [replay | chain | butterfly | cache_writes] [--device D]
+"""
+
+import argparse
+import gc
+import resource
+import time
+
+import lazygraph as lg
+from lazygraph.tensor.evaluate import plans
+
+
+def chain(count):
+    x = lg.ones(16)
+    for _ in range(count):
+        x = x + 1
+    return [x]
+
+
+def butterfly(count):
+    a, b = lg.ones(16), lg.zeros(16)
+    for _ in range(count // 2):
+        a, b = a + b, a - b
+    return [a, b]
+
+
+def cache_writes(count):
+    """Each write goes to a slice of its own, and has a reader of the state before it."""
+    cache, total = lg.zeros((count // 4 + 1, 16)).realize(), lg.zeros(16)
+    for row in range(count // 4):
+        total = total + cache[row] * 2
+        cache[row + 1] = total
+    return [cache, total]
+
+
+def seconds_to_plan(build, count):
+    tensors = build(count)
+    plans.clear()
+    gc.collect()
+    began = time.perf_counter()
+    plan = lg.plan(*tensors)
+    return time.perf_counter() - began, len(plan.graph)
+
+
+def scheduling(builds):
+    for build in builds:
+        seconds_to_plan(build, 1000)  # imports, and the tile programs
+        small = sorted(seconds_to_plan(build, 10_000)[0] for _ in range(3))[1]
+        large, kernels = seconds_to_plan(build, 100_000)
+        print(
+            f"{build.__name__}: 10,000 operations in {small:.2f} s, 100,000 in {large:.2f} s "
+            f"({kernels:,} kernels): {large / small:.1f} times as long"
+        )
+
+
+def microseconds_per_call(function, *arguments, calls=20_000):
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        for _ in range(calls // 5):
+            function(*arguments)
+        lg.get_device().synchronize()
+        times.append((time.perf_counter() - began) / (calls // 5) * 1e6)
+    return sorted(times)[2]
+
+
+def replay():
+    x, state = lg.ones(16).realize(), lg.zeros(16).realize()
+    weights = [lg.full(16, n).realize() for n in range(300)]
+    position, cache = lg.variable("position", 0, 63), lg.zeros((64, 16)).realize()
+    step = lg.jit(lambda x: state.assign(state * 0.5 + x) * 2)
+    for name, function, arguments in [
+        ("x * 3", lg.jit(lambda x: x * 3), [x]),
+        ("a recurrent step", step, [x]),
+        ("a write at a run-time position", lg.jit(cache.__setitem__), [position.bind(3), x]),
+        ("300 captured tensors", lg.jit(lambda x: sum(weights, x)), [x]),
+    ]:
+        print(f"replay of {name}: {microseconds_per_call(function, *arguments):.1f} µs")
+
+    for calls in (0, 100_000):
+        for _ in range(calls):
+            step(x)
+        gc.collect()
+        used = sum(slab.free.used for slab in lg.get_device().slabs)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        print(
+            f"after {calls:,} more recurrent steps: {used:,} bytes on the device, "
+            f"{len(gc.get_objects()):,} Python objects, peak resident size {peak:,} KiB"
+        )
+
+
+def main():
+    builds = {build.__name__: build for build in (chain, butterfly, cache_writes)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("part", nargs="?", choices=["replay", *builds], help="default: all")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    with lg.configure(device=options.device):
+        if options.part in (None, "replay"):  # first, while the peak resident size is still low
+            replay()
+        scheduling(build for name, build in builds.items() if options.part in (None, name))
+
+
+if __name__ == "__main__":
+    main()
