@@ -23,6 +23,7 @@ class Settings:
     threads: int = _count("LAZYGRAPH_THREADS", 0)  # 0: one for each core that we may use
     debug: int = _count("LAZYGRAPH_DEBUG", 0)  # 1: print plans; 2: and each kernel's source
     replay: bool = bool(_count("LAZYGRAPH_REPLAY", 1))
+    persistent: bool = True  # on a GPU, let a chain of short kernels become one
     planner: bool = True  # let temporaries share memory
     verify: bool = True  # check each new schedule
     poison: bool = False  # fill memory with 0xFF whenever it changes hands

@@ -79,6 +79,7 @@ class Code:
     source: str
     threads: int
     scratch: int  # bytes
+    function: str = ""  # on OpenCL, the part of the source that a persistent kernel can call
 
 
 class Emitter(ABC):
@@ -128,7 +129,7 @@ class Emitter(ABC):
 
     @abstractmethod
     def has(self, op: Math, dtype: DType) -> bool:
-        """Whether to use the back end's own transcendental function, or its CAST for a half type."""
+        """Whether the back end has its own transcendental function, or CAST for a half type."""
 
     @abstractmethod
     def convert(self, value: Register, dtype: DType) -> Register: ...

@@ -10,7 +10,6 @@ elementwise code and reductions move nothing, and one product's result feeds the
 
 from __future__ import annotations
 
-from collections import Counter as Tally
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -173,7 +172,7 @@ class Layouts:
         if not axes:
             return {}
         # The innermost axis is the one along which memory is most often contiguous.
-        votes = Tally({axis: 1e-9 * (axis.extent > 1) * (at + 1) for at, axis in enumerate(axes)})
+        votes = {axis: 1e-9 * (axis.extent > 1) * (at + 1) for at, axis in enumerate(axes)}
         itemsize = 16
         for root in roots:
             accesses: list[Load | Store] = [*self.sweeps[root].loads]
@@ -213,7 +212,7 @@ class Layouts:
         return run
 
     def _coalesced(self, extents: dict[Axis, int], run: int, widest: int) -> Layout:
-        """Neighbouring threads take neighbouring runs, then other rows, then the rest of the row."""
+        """Neighbouring threads take neighbouring runs, then other rows, then the row's rest."""
         minor = next(reversed(extents))
         near, used = {}, 1
         for axis, extent in reversed(extents.items()):

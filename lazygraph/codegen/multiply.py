@@ -115,7 +115,7 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
 def _fragments(
     sweeper: Sweeper, operand: Value, free: Axis, spread: Spread, tile: Int, depth: Axis, k: Int
 ) -> list[Register]:
-    """A 16 by 16 tile as four words a thread: the free axis's halves, for each half of the depth."""
+    """A 16 by 16 tile as four words a thread: both halves of the free axis, then deeper."""
     home = sweeper.homes[operand]
     if home.by_register:
         words = []

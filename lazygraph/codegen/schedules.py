@@ -230,7 +230,7 @@ class _Tiler:
             self.known, self.positions[fold.variable] = dict(outside), depth.index
             parts = [self.term(operand) for operand in fold.operands]
             if self.uses_dot and _are_matrices(parts):
-                total = lang.dot(*parts, initial=0 if start is None else start)
+                total = lang.dot(parts[0], parts[1], 0 if start is None else start)
             else:
                 body = reduce(operator.mul, (part.astype(fold.dtype) for part in parts))
                 total = functions.reduce(fold.op, body, depth)

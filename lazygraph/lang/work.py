@@ -51,7 +51,7 @@ def _ranges(index: Int) -> Iterator[Any]:
 
 
 def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
-    """Bytes, counting each element once however many tasks load it, and floating-point operations."""
+    """Bytes, with each element counted once however often it is loaded, and operations."""
     typical = _Typical(zip(program.variables, scalars))
     moved: dict[tuple[int, bool], float] = defaultdict(float)
     flops = 0.0

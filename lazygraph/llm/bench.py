@@ -56,7 +56,7 @@ class Result:
 
 
 def random_weights(config: Config) -> Iterator[tuple[str, np.ndarray]]:
-    """bfloat16 weights, the same on every call, at scales that keep activations in a usual range."""
+    """bfloat16 weights, the same on every call, scaled to give activations of usual size."""
     pool = np.random.default_rng(0).standard_normal(_POOL + 1, np.float32)
     scaled = {scale: (pool * scale).astype(lg.bfloat16) for scale in (0.02, 0.3)}
     for name, weight in loading.build(config, "cpu").state_dict().items():

@@ -48,7 +48,7 @@ class Config:
         return value
 
     def choice(self, name: str, *supported: Any) -> Any:
-        """The first is the default. Any other value would change the mathematics, so it is refused."""
+        """The first is the default. Others would change the mathematics, and are refused."""
         value = self.get(name, supported[0])
         if value not in supported:
             raise ModelError(

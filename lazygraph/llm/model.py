@@ -43,7 +43,8 @@ class Model:
         ]
         self._held: list[int] | None = []  # the tokens that the state has seen; None if unknown
         self._position = lg.variable("position", 0, max_context - 1)
-        self._feed, self._score, self._pick = map(lg.jit, (self._advance, self._logits, self._next))
+        self._feed, self._score = lg.jit(self._advance), lg.jit(self._logits)
+        self._pick = lg.jit(self._next)
 
     @property
     def tokenizer(self) -> Tokenizer:

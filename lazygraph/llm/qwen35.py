@@ -19,7 +19,8 @@ def build(config: Config) -> Decoder:
     kinds = config.get("layer_types", usual)
     if len(kinds) != count or not set(kinds) <= {"linear_attention", "full_attention"}:
         raise ModelError(
-            f"config.json: layer_types should name {count} linear_attention or full_attention layers"
+            f"config.json: layer_types should name {count} layers, "
+            "each linear_attention or full_attention"
         )
 
     def mixer(kind: str) -> Attention | nn.GatedDeltaNet:

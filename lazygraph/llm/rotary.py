@@ -13,13 +13,13 @@ from .config import Config
 
 
 def frequencies(config: Config, head_dim: int, fraction: float) -> np.ndarray:
-    """Radians per token for each rotated pair. `fraction` of a head rotates unless set otherwise."""
+    """Radians per token for each rotated pair. By default `fraction` of a head rotates."""
     outer = {name: config.get(name) for name in ("rope_theta", "partial_rotary_factor")}
     inner = config.get("rope_scaling") or config.get("rope_parameters", {})
     rope = Config(outer | {"rope_type": inner.get("type")} | inner)
     size = int(head_dim * rope.number("partial_rotary_factor", fraction))
     rates = 1 / np.float32(rope.number("rope_theta", 10_000)) ** (
-        np.arange(0, size, 2, np.float32) / size
+        np.arange(0, size, 2, dtype=np.float32) / size
     )
     kind = rope.choice("rope_type", "default", "linear", "llama3")
     if kind == "default":

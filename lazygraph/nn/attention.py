@@ -11,7 +11,6 @@ from .. import lang
 from ..ir import dtypes
 from ..ir.integers import ceil_div, greatest
 from ..ir.symbol import unwrap
-from ..lang.control import as_axis
 from ..tensor.linalg import operand_type
 
 
@@ -40,7 +39,7 @@ def attention(
 
     start, stop = 0, k.shape[2]
     if offset is not None:
-        last = (lang.Index(as_axis(rows).start) + height - 1) // group
+        last = (rows.start + height - 1) // group
         stop = lang.minimum(stop, last + offset + 1)
     if parts > 1:
         share = ceil_div(lang.maximum(stop, 0), parts * width) * width
@@ -93,7 +92,8 @@ def scaled_dot_product_attention(
     name = "scaled_dot_product_attention"
     if not query.ndim == key.ndim == value.ndim == 4:
         raise ValueError(
-            f"{name}: expected [batch, heads, time, dim], got {query.shape}, {key.shape} and {value.shape}"
+            f"{name}: expected [batch, heads, time, dim], "
+            f"got {query.shape}, {key.shape} and {value.shape}"
         )
     (batch, heads, time, depth), shared = query.shape, key.shape[1]
     fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, depth)

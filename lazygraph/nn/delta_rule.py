@@ -66,7 +66,8 @@ def gated_delta_rule(
     name = "gated_delta_rule"
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ValueError(
-            f"{name}: q, k and v must be [batch, time, heads, dim], got {q.shape}, {k.shape} and {v.shape}"
+            f"{name}: q, k and v must be [batch, time, heads, dim], "
+            f"got {q.shape}, {k.shape} and {v.shape}"
         )
     (batch, time, heads, dv), (shared, dk) = v.shape, k.shape[2:]
     if not shared or heads % shared:

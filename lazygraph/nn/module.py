@@ -58,7 +58,8 @@ class Module(Watched):
         for key, weight in own.items():
             if values[key].shape != weight.shape:
                 raise ValueError(
-                    f"load_state_dict: {key} should have shape {weight.shape}, not {values[key].shape}"
+                    f"load_state_dict: {key} should have shape {weight.shape}, "
+                    f"not {values[key].shape}"
                 )
         for key, (module, name) in self._weights().items():
             if assign:

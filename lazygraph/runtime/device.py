@@ -50,6 +50,7 @@ class Buffer:
 
 @dataclass
 class Kernel:
+    program: Program
     code: Code
     handle: Any
     entry: int = 0  # the address of its function, on a CPU
@@ -82,7 +83,7 @@ class Device(ABC):
         return self.name
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Work runs in the order that it was queued, so memory can be reused as soon as it is freed."""
+        """Work runs in the order it was queued, so memory can be reused as soon as it is freed."""
         while self.released:
             slab, offset, size = self.released.pop()
             slab.free.give(offset, padded(size))
@@ -114,7 +115,7 @@ class Device(ABC):
                 self.slabs.remove(slab)
 
     def kernel(self, program: Program) -> Kernel:
-        return self._kernels.get(program, lambda: self.load(self.lower(program)))
+        return self._kernels.get(program, lambda: self.load(program, self.lower(program)))
 
     def lower(self, program: Program) -> Code:
         code = lower(program, self.target, self.emitter())
@@ -126,7 +127,7 @@ class Device(ABC):
     def emitter(self) -> Emitter: ...
 
     @abstractmethod
-    def load(self, code: Code) -> Kernel: ...
+    def load(self, program: Program, code: Code) -> Kernel: ...
 
     @abstractmethod
     def new_slab(self, nbytes: int) -> Slab | None:
@@ -142,7 +143,7 @@ class Device(ABC):
 
     @abstractmethod
     def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
-        """Run a table with a row for each kernel. If `checked`, give the rows that set their error word."""
+        """Run a table, a row for each kernel. If `checked`, give the rows that met a bad index."""
 
     @abstractmethod
     def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import struct
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -14,19 +13,23 @@ import numpy as np
 import pyopencl as cl
 
 from ..codegen.emitter import Code
-from ..codegen.opencl.emitter import ENTRY, SLAB_SHIFT, SLABS, OpenCLEmitter
+from ..codegen.opencl.emitter import OpenCLEmitter
 from ..codegen.opencl.nvidia import NvidiaEmitter
+from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS
 from ..errors import DeviceError
+from ..lang.program import Program
 from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
-from .cache import on_disk
+from ..settings import settings
+from .cache import Recent, on_disk
 from .device import HEADER, Buffer, Device, Kernel, Slab, rows
+from .persistent import Chain, chain
 
 _FIRST_SLAB = 256 << 20
 _MAX_GROUPS = 1 << 20
 _MAX_UPLOADS = 64  # in flight, each with its own copy of the data
+_PERSIST_AFTER = 3
 _ASYNC_BYTES = 1 << 20
-_pack = struct.Struct("i").pack
 
 
 def is_gpu(device: Any) -> bool:
@@ -68,6 +71,16 @@ class _Launcher:
     binding: int = -1  # which set of the device's buffers its arguments are
 
 
+@dataclass
+class _Replay:
+    """A list of kernels that may be run again and again."""
+
+    kernels: Sequence[Kernel]
+    runs: int = 0
+    chain: Chain | None = None
+    launcher: _Launcher | None = None
+
+
 class OpenCL(Device):
     def __init__(self, name: str, device: Any, target: Target | None = None) -> None:
         super().__init__()
@@ -78,9 +91,12 @@ class OpenCL(Device):
         self._queue = cl.CommandQueue(self._context)
         self._process = os.getpid()
         self._uploads: deque[Any] = deque(maxlen=_MAX_UPLOADS)  # dropping one waits for it
-        self._table = self._errors = cl.Buffer(self._context, cl.mem_flags.READ_WRITE, 8)
+        self._table = self._errors = self._words(8)
         self._binding = 0
         self._bound: list[Slab] = []
+        self._replays: Recent[_Replay] = Recent(256)
+        self._persistent: Recent[_Launcher] = Recent(64)
+        self._can_persist = target_of(device).tiles is HOPPER_TILES
 
     @property
     def queue(self) -> Any:
@@ -89,31 +105,34 @@ class OpenCL(Device):
         return self._queue
 
     def emitter(self) -> OpenCLEmitter:
-        return (NvidiaEmitter if target_of(self.device).mma else OpenCLEmitter)(unrolls=self.is_gpu)
+        return (NvidiaEmitter if target_of(self.device).mma else OpenCLEmitter)(self.is_gpu)
 
-    def load(self, code: Code) -> Kernel:
-        device, context = self.device, self.queue.context
+    def load(self, program: Program, code: Code) -> Kernel:
         if code.scratch > self.target.local_bytes:
             raise DeviceError(
                 f"a kernel needs {code.scratch:,} bytes of local memory and {self} has "
                 f"{self.target.local_bytes:,}; use smaller tiles"
             )
+        return Kernel(program, code, self._build(code.source))
+
+    def _build(self, source: str) -> _Launcher:
+        device, context = self.device, self.queue.context
         rounds = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(rounds)]
 
-        def build(*source: Any) -> Any:
+        def build(*given: Any) -> Any:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                return cl.Program(context, *source).build(options, cache_dir=False)
+                return cl.Program(context, *given).build(options, cache_dir=False)
 
         if self.is_gpu:
-            key = f"{device.name} {device.driver_version} {options} {code.source}"
-            program = build([device], [on_disk(key, lambda: build(code.source).binaries[0])])
+            key = f"{device.name} {device.driver_version} {options} {source}"
+            program = build([device], [on_disk(key, lambda: build(source).binaries[0])])
         else:
-            program = build(code.source)  # PoCL has a cache, and compiles twice to give a binary
-        return Kernel(code, _Launcher(cl.Kernel(program, ENTRY)))
+            program = build(source)  # PoCL has a cache, and compiles twice to give a binary
+        return _Launcher(cl.Kernel(program, ENTRY))
 
     def new_slab(self, nbytes: int) -> Slab | None:
-        """Sizes double, since a kernel has an argument for each slab and there can be only a few."""
+        """Sizes double, since each slab is an argument of every kernel and there can be few."""
         free = set(range(SLABS)) - {slab.address >> SLAB_SHIFT for slab in self.slabs}
         held = sum(slab.free.size for slab in self.slabs)
         limit = min(self.device.max_mem_alloc_size, self.memory - held)
@@ -146,60 +165,79 @@ class OpenCL(Device):
             cl.enqueue_copy(self.queue, data, buffer.slab.memory, src_offset=buffer.offset + offset)
         return data
 
-    def _launch(
-        self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray, checked: bool
-    ) -> list[Any]:
+    def _send(self, table: np.ndarray) -> None:
+        """Error words start at zero, and are cleared again whenever one is found set."""
         if table.nbytes > self._table.size or self._bound != self.slabs:
             size = max(2 * table.nbytes, self._table.size)
-            self._table, self._errors = (
-                cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size) for _ in range(2)
-            )
+            self._table, self._errors = self._words(size), self._words(size)
+            self._write(self._errors, np.zeros(size, np.uint8), 0)
             self._bound, self._binding = list(self.slabs), self._binding + 1
         self._write(self._table, table, 0)
-        if checked:
-            self._write(self._errors, np.zeros(len(kernels), np.int32), 0)
+
+    def _launch(self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray) -> list[Any]:
+        """Arguments stay bound. A launch says where its record is through its global offset."""
+        self._send(table)
         if queue is not self._queue:
             self.synchronize()
         events, enqueue = [], cl.enqueue_nd_range_kernel
-        for number, (kernel, (at, tasks)) in enumerate(zip(kernels, rows(table.tolist()))):
+        for kernel, (at, tasks) in zip(kernels, rows(table.tolist())):
             launcher, threads = kernel.handle, kernel.code.threads
             if launcher.binding != self._binding:
                 self._bind(launcher)
-            launcher.kernel.set_arg(SLABS + 2, _pack(at + HEADER))
-            if checked:
-                launcher.kernel.set_arg(SLABS + 3, _pack(number))
-            events.append(
-                enqueue(
-                    queue, launcher.kernel, (min(tasks or 1, _MAX_GROUPS) * threads,), (threads,)
-                )
-            )
+            size = min(tasks or 1, _MAX_GROUPS) * threads
+            events.append(enqueue(queue, launcher.kernel, (size,), (threads,), (at + HEADER,)))
         return events
+
+    def _words(self, nbytes: int) -> Any:
+        return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
 
     def _bind(self, launcher: _Launcher) -> None:
         slabs = {slab.address >> SLAB_SHIFT: slab.memory for slab in self.slabs}
-        arguments = [*map(slabs.get, range(SLABS)), self._table, self._errors, _pack(0), _pack(0)]
-        for number, argument in enumerate(arguments):
+        for number, argument in enumerate(
+            [*map(slabs.get, range(SLABS)), self._table, self._errors]
+        ):
             launcher.kernel.set_arg(number, argument)
         launcher.binding = self._binding
 
-    def _failures(self, count: int) -> list[int]:
-        errors = np.empty(count, np.int32)
+    def _failures(self, table: np.ndarray) -> list[int]:
+        errors = np.empty(len(table) + 1, np.int32)
         cl.enqueue_copy(self.queue, errors, self._errors)
-        return errors.nonzero()[0].tolist()
+        if not errors.any():
+            return []
+        self._write(self._errors, np.zeros_like(errors), 0)
+        found = rows(table.tolist())
+        return [number for number, (at, _) in enumerate(found) if errors[at + HEADER]]
+
+    def _replay(self, kernels: Sequence[Kernel], table: np.ndarray) -> _Replay:
+        """A persistent kernel is slow to build, so it waits until a table has run a few times."""
+        replay = self._replays.get(id(kernels), lambda: _Replay(kernels))
+        replay.runs += 1
+        if replay.runs == _PERSIST_AFTER:
+            replay.chain = chain(kernels, table, self.target.local_bytes)
+            if replay.chain:
+                source = replay.chain.program.source
+                replay.launcher = self._persistent.get(source, lambda: self._build(source))
+        return replay
 
     def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
-        self._launch(self.queue, kernels, table, checked)
-        return self._failures(len(kernels)) if checked else []
+        replay = self._replay(kernels, table) if self._can_persist and settings.persistent else None
+        if replay and replay.chain and replay.launcher:
+            self._send(replay.chain.table(table))
+            if replay.launcher.binding != self._binding:
+                self._bind(replay.launcher)
+            threads = replay.chain.program.teams * kernels[0].code.threads
+            size = self.device.max_compute_units * threads
+            cl.enqueue_nd_range_kernel(self.queue, replay.launcher.kernel, (size,), (threads,))
+        else:
+            self._launch(self.queue, kernels, table)
+        return self._failures(table) if checked else []
 
     def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:
-        timed = cl.CommandQueue(
-            self._context, properties=cl.command_queue_properties.PROFILING_ENABLE
-        )
-        events = self._launch(timed, kernels, table, checked=True)
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        timed = cl.CommandQueue(self.queue.context, properties=profiling)
+        events = self._launch(timed, kernels, table)
         timed.finish()
-        return self._failures(len(kernels)), [
-            (e.profile.end - e.profile.start) * 1e-9 for e in events
-        ]
+        return self._failures(table), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
 
     def synchronize(self) -> None:
         self.queue.finish()

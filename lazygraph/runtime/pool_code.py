@@ -22,7 +22,7 @@ FIELDS = (
     "scratch", "scratch_bytes", "threads", "started", "mutex", "condition",
 )  # fmt: skip
 FIELD_WORDS = 16
-_SPINS_BEFORE_YIELD = 500
+_SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 20_000
 
 WORD, INT, POINTER, VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
@@ -78,9 +78,9 @@ class _Function(ir.IRBuilder):
             if self.module.triple.startswith("x86_64"):
                 self.extern("llvm.x86.sse2.pause", result=VOID)
             self.store(trips := self.add(self.load(count), WORD(1)), count)
-            with self.if_then(self.icmp_signed(">", trips, WORD(_SPINS_BEFORE_YIELD))):
-                with self.if_then(self.icmp_signed("==", self.and_(trips, WORD(31)), WORD(0))):
-                    self.extern("sched_yield")
+            due = self.icmp_signed("==", self.urem(trips, WORD(_SPINS_PER_YIELD)), WORD(0))
+            with self.if_then(due):
+                self.extern("sched_yield")
             yield trips
 
     def wait_while(self, name: str, relation: str, value: Any) -> None:
@@ -110,7 +110,7 @@ def _work(module: ir.Module) -> ir.Function:
         stop = f.add(first, tasks)
         with f.while_(lambda: f.read("ticket"), "<", stop) as ticket:
             f.wait_while("done", "<", f.load(gate))
-            # Long runs of tasks at first, which stream through memory, and short ones to finish level.
+            # Long runs at first, which stream through memory, and short ones to finish level.
             count = f.add(f.sdiv(f.sub(f.sub(stop, ticket), WORD(1)), shares), WORD(1))
             claim = f.cmpxchg(f.field("ticket"), ticket, f.add(ticket, count), "seq_cst")
             with f.if_then(f.extract_value(claim, 1)):
@@ -150,7 +150,8 @@ def _serve(module: ir.Module, work: ir.Function) -> None:
     with f.while_(lambda: WORD(0), "==", WORD(0)):
         last = f.load(seen)
         with f.spin("epoch", "==", last) as trips:
-            with f.if_then(f.icmp_signed(">", trips, WORD(_SPINS_BEFORE_SLEEP))), f.locked():
+            idle = f.icmp_signed(">", trips, WORD(_SPINS_BEFORE_SLEEP))
+            with f.if_then(idle), f.locked():
                 f.change("add", "sleepers", 1)
                 with f.while_(lambda: f.read("epoch"), "==", last):
                     f.extern("pthread_cond_wait", f.field("condition"), f.field("mutex"))

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from ...lang.target import CPU_TILES, Target
 
+PIPELINE = "O1"  # part of the key of cached code, so change it when `Machine.compile` changes
 _libraries = itertools.count()
 
 
@@ -62,13 +63,11 @@ class Machine:
             self.cpu, ",".join(flags), opt=2, reloc="pic", codemodel="small"
         )
         module = llvm.parse_assembly(source, llvm.create_context())
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_instruction_combine_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        passes.add_new_gvn_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        # Our code is already vectorised and unrolled as it should be.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
         return machine.emit_object(module)
 
 

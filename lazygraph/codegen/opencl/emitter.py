@@ -1,7 +1,7 @@
 """Machine instructions as portable OpenCL C. A register is a tuple of scalar expressions.
 
-A kernel is a function of its first task, the step to its next, the slabs, the argument record,
-local scratch memory and the error word. The launchable kernel merely wraps that function.
+A kernel is a function of its tasks, its threads, the slabs, the argument record, local scratch
+memory and the error word. `wrappers` makes something launchable of one such function, or of many.
 """
 
 from __future__ import annotations
@@ -17,10 +17,7 @@ from ...ir.scalar import Math
 from .. import arithmetic
 from ..emitter import Access, Array, Code, GroupEmitter, Register, Space
 from ..layout import WARP
-
-ENTRY = "launch"
-SLABS = 12
-SLAB_SHIFT = 48  # an address is a slab's number above an offset of this many bits
+from .wrappers import launched
 
 _OPERATORS = {
     Math.ADD: "+", Math.SUB: "-", Math.MUL: "*", Math.DIV: "/", Math.MOD: "%",
@@ -29,18 +26,6 @@ _OPERATORS = {
 }  # fmt: skip
 _WRAPPING = frozenset({Math.ADD, Math.SUB, Math.MUL, Math.SHL})
 _FUNCTIONS = {Math.ABS: "fabs", Math.ROUND: "rint", Math.MOD: "fmod", Math.NEG: "-"}
-_SLAB_PARAMETERS = ", ".join(f"global uchar *slab{number}" for number in range(SLABS))
-_SLAB_ARGUMENTS = ", ".join(f"slab{number}" for number in range(SLABS))
-_PRELUDE = f"""\
-#pragma OPENCL FP_CONTRACT OFF
-#define SLABS {_SLAB_PARAMETERS}
-#define PASS_SLABS {_SLAB_ARGUMENTS}
-#define INLINE static inline __attribute__((always_inline))
-INLINE global uchar *locate(SLABS, long address) {{
-  int slab = address >> {SLAB_SHIFT};
-  global uchar *base = {"".join(f"slab == {n} ? slab{n} : " for n in range(1, SLABS))}slab0;
-  return base + (address & {(1 << SLAB_SHIFT) - 1}L);
-}}"""
 
 
 def c_type(dtype: DType) -> str:
@@ -53,10 +38,9 @@ def c_type(dtype: DType) -> str:
 class OpenCLEmitter(GroupEmitter):
     index_type = int32
 
-    def __init__(self, unrolls: bool) -> None:
-        """`unrolls` says whether private arrays can only be fast as registers."""
+    def __init__(self, is_gpu: bool) -> None:
         super().__init__()
-        self.unrolls = unrolls
+        self.is_gpu = is_gpu
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.depth = 1
@@ -248,7 +232,7 @@ class OpenCLEmitter(GroupEmitter):
         return self._counting("first", count, "step")
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
-        if unroll and self.unrolls:
+        if unroll and self.is_gpu:  # only then can private arrays be registers
             self.line("#pragma unroll")
         return self._counting("0", count, "1")
 
@@ -259,27 +243,20 @@ class OpenCLEmitter(GroupEmitter):
         self.line("*error = 1;")
 
     def finish(self, name: str, threads: int) -> Code:
-        shared = "SLABS, global const long *record"
-        lines = [
-            _PRELUDE,
-            f"INLINE void run_{name}(int first, int step, {shared}, local uchar *scratch, global int *error) {{",
-            *self.entry,
-            *self.lines,
-            "}",
-            f"kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))",
-            f"void {ENTRY}({shared}, global int *errors, int offset, int step) {{",
-            f"  local uint4 scratch[{max(self.scratch // 16, 1)}] __attribute__((aligned(128)));",
-            f"  run_{name}(get_group_id(0), get_num_groups(0), PASS_SLABS, record + offset,",
-            "    (local uchar *)scratch, errors + step);",
-            "}",
+        # PoCL loses stores if its optimiser hoists a test of the thread's number over a barrier.
+        thread = "int thread" if self.is_gpu else "volatile int thread"
+        header = [
+            f"// {name}",
+            f"KERNEL(int first, int step, int team, {thread}, SLABS, RECORD const long *record,",
+            "       local uchar *scratch, global int *error) {",
         ]
-        return Code("\n".join(lines), threads, self.scratch)
+        function = "\n".join([*header, *self.entry, *self.lines, "}"])
+        return Code(launched(function, threads, self.scratch), threads, self.scratch, function)
 
     # Groups. What a warp does in one instruction goes through local memory here, slowly, so that
     # the layouts made for those instructions can be checked on any device.
 
     def thread(self) -> Register:
-        self.entry.append("  int thread = get_local_id(0);")
         return Register(self, ("thread",), int32, 1)
 
     def barrier(self) -> None:
@@ -289,30 +266,26 @@ class OpenCLEmitter(GroupEmitter):
         self._exchange = self._exchange or self.allocate(Space.LOCAL, uint32, 256 * 8)
         self.barrier()
         for number, word in enumerate(words):
-            self.store(self._published(self._thread, number), word.view(uint32))
+            self.store(self._published(self.thread(), number), word.view(uint32))
         self.barrier()
-
-    @property
-    def _thread(self) -> Register:
-        return Register(self, ("thread",), int32, 1)
 
     def _published(self, thread: Register, number: int | Register) -> Access:
         assert self._exchange is not None
         return Access(self._exchange, uint32, 1, thread * 8 + number)
 
     def _from_lane(self, lane: Register, number: int | Register) -> Register:
-        return self.load(self._published((self._thread & -WARP) + lane, number))
+        return self.load(self._published((self.thread() & -WARP) + lane, number))
 
     def shuffle(self, value: Register, partner: int) -> Register:
         self._publish([self.part(value, lane, 1) for lane in range(value.width)])
-        lanes = [self.load(self._published(self._thread ^ partner, n)) for n in range(value.width)]
+        lanes = [self.load(self._published(self.thread() ^ partner, n)) for n in range(value.width)]
         return Register(self, tuple(lane.code[0] for lane in lanes), uint32, value.width).view(
             value.dtype
         )
 
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
         self._publish([row.base.to(int32)])
-        group, pair = (self._thread & 31) >> 2, (self._thread & 3) * 2
+        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
         words = []
         for matrix in range(4):
             halves = []
@@ -327,7 +300,7 @@ class OpenCLEmitter(GroupEmitter):
         self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
     ) -> list[Register]:
         self._publish(a + b)
-        group, pair = (self._thread & 31) >> 2, (self._thread & 3) * 2
+        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
         totals = [self.variable(total) for total in c]
         with self.loop(self.constant(16, int32)) as k:
 

@@ -30,7 +30,7 @@ class NvidiaEmitter(OpenCLEmitter):
         written = ", ".join(_operand(result).replace('"', '"=', 1) for result in results)
         clobbers = ' : "memory"' if memory else ""
         volatile = "" if text.startswith("cvt") else " volatile"
-        self.line(f'asm{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
+        self.line(f'__asm__{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
         return results
 
     def _each_lane(self, text: str, value: Register, result: DType) -> Register:
@@ -51,6 +51,10 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def narrow_half(self, value: Register, dtype: DType) -> Register:
         return self._each_lane(f"cvt.rn.{_HALVES[dtype]}.f32 %0, %1", value, uint16)
+
+    def barrier(self) -> None:
+        """Only this team's threads, so that several teams can share a work-group."""
+        self._asm("bar.sync %0, %1", [], ['"r"(team + 1)', '"n"(THREADS)'], memory=True)
 
     def shuffle(self, value: Register, partner: int) -> Register:
         text = f"shfl.sync.bfly.b32 %0, %1, {partner}, 31, -1"

@@ -1,0 +1,105 @@
+"""Write a Llama or a Qwen3.5 as a BF16 GGUF file, so that llama.cpp runs the very same weights."""
+
+import re
+
+import gguf
+import numpy as np
+
+from lazygraph.llm.decoder import head_dim
+
+NAMES = {
+    "embed_tokens.weight": "token_embd.weight",
+    "lm_head.weight": "output.weight",
+    "norm.weight": "output_norm.weight",
+    "input_layernorm.weight": "attn_norm.weight",
+    "post_attention_layernorm.weight": "ffn_norm.weight",
+    "mlp.gate_proj.weight": "ffn_gate.weight",
+    "mlp.up_proj.weight": "ffn_up.weight",
+    "mlp.down_proj.weight": "ffn_down.weight",
+    "self_attn.q_proj.weight": "attn_q.weight",
+    "self_attn.k_proj.weight": "attn_k.weight",
+    "self_attn.v_proj.weight": "attn_v.weight",
+    "self_attn.o_proj.weight": "attn_output.weight",
+    "self_attn.q_norm.weight": "attn_q_norm.weight",
+    "self_attn.k_norm.weight": "attn_k_norm.weight",
+    "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
+    "linear_attn.in_proj_z.weight": "attn_gate.weight",
+    "linear_attn.in_proj_a.weight": "ssm_alpha.weight",
+    "linear_attn.in_proj_b.weight": "ssm_beta.weight",
+    "linear_attn.conv1d.weight": "ssm_conv1d.weight",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm.weight": "ssm_norm.weight",
+    "linear_attn.out_proj.weight": "ssm_out.weight",
+}
+
+
+def for_llama(name, array, config):
+    """llama.cpp rotates neighbouring elements, and transformers the two halves of a head."""
+    if name in ("attn_q.weight", "attn_k.weight"):
+        halves = array.reshape(-1, 2, head_dim(config) // 2, array.shape[1])
+        array = halves.swapaxes(1, 2).reshape(array.shape)
+    return name, array
+
+
+def for_qwen35(name, array, config):
+    if name.endswith("norm.weight") and name != "ssm_norm.weight":
+        array = array + 1
+    elif name == "ssm_a":
+        array = -np.exp(array)
+    elif name == "ssm_conv1d.weight":
+        array = array[:, 0]
+    return name.replace("ffn_norm", "post_attention_norm"), array
+
+
+def add_settings(writer, config, is_llama):
+    rope = config.get("rope_parameters", {})
+    writer.add_block_count(config.size("num_hidden_layers"))
+    writer.add_context_length(32768)
+    writer.add_embedding_length(config.size("hidden_size"))
+    writer.add_feed_forward_length(config.size("intermediate_size"))
+    writer.add_head_count(config.size("num_attention_heads"))
+    writer.add_head_count_kv(config.size("num_key_value_heads"))
+    writer.add_key_length(head_dim(config))
+    writer.add_value_length(head_dim(config))
+    writer.add_layer_norm_rms_eps(config.number("rms_norm_eps", 1e-6))
+    writer.add_rope_freq_base(config.number("rope_theta", rope.get("rope_theta")))
+    rotated = int(head_dim(config) * rope.get("partial_rotary_factor", 1))
+    writer.add_rope_dimension_count(rotated)
+    writer.add_vocab_size(config.size("vocab_size"))
+    writer.add_tokenizer_model("none")
+    if is_llama:
+        return
+    heads = config.size("linear_num_value_heads")
+    if heads != config.size("linear_num_key_heads"):
+        raise ValueError(
+            "grouped delta heads are ordered differently in GGUF, and not written here"
+        )
+    third = rotated // 6
+    writer.add_rope_dimension_sections([third, third, rotated // 2 - 2 * third, 0])
+    writer.add_full_attention_interval(config.size("full_attention_interval", 4))
+    writer.add_ssm_conv_kernel(config.size("linear_conv_kernel_dim"))
+    writer.add_ssm_state_size(config.size("linear_key_head_dim"))
+    writer.add_ssm_group_count(heads)
+    writer.add_ssm_time_step_rank(heads)
+    writer.add_ssm_inner_size(heads * config.size("linear_value_head_dim"))
+
+
+def write(path, config, weights):
+    is_llama = config.get("model_type") == "llama"
+    writer = gguf.GGUFWriter(path, "llama" if is_llama else "qwen35")
+    add_settings(writer, config, is_llama)
+    for key, array in weights:
+        layer, rest = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*)", key).groups()
+        array = array if array.ndim == 2 else array.astype(np.float32)
+        name, array = (for_llama if is_llama else for_qwen35)(NAMES[rest], array, config)
+        name = name if layer is None else f"blk.{layer}.{name}"
+        if array.dtype == np.float32:
+            writer.add_tensor(name, np.ascontiguousarray(array))
+        else:
+            raw = np.ascontiguousarray(array.astype("bfloat16", copy=False)).view(np.uint8)
+            writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,212 @@
+import json
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import tiny_models
+from tiny_models import TOKENS
+
+from lazygraph import llm, random
+from lazygraph.cli import main
+
+EXPECTED = np.load(Path(__file__).parent / "data" / "logits.npz")
+NAMES = list(tiny_models.CONFIGS)
+
+
+def error(got, wanted):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(name, exact=True, max_context=64, **changes):
+        return llm.load(
+            tiny_models.write(tmp_path, name, **changes), max_context=max_context, exact=exact
+        )
+
+    return load
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_exact_logits_are_transformers(device, load, name):
+    model = load(name)
+    for chunk_size in (1, 7) if device == "opencl" else (1, 2, 7, 40, None):
+        assert error(model.logits(TOKENS, chunk_size), EXPECTED[name]) < 1e-4
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_default_precision_is_closer_than_transformers_in_bfloat16(device, load, name):
+    theirs = error(EXPECTED[f"{name} in bfloat16"], EXPECTED[name])
+    assert 1e-4 < error(load(name, exact=False).logits(TOKENS, 7), EXPECTED[name]) < theirs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_generation_is_greedy_whatever_came_before(load, name):
+    model, oracle = load(name), load(name)
+
+    def greedy(prompt, count):
+        ids = list(prompt)
+        for _ in range(count):
+            ids.append(int(oracle.logits(ids, 1)[-1].argmax()))
+        return ids[len(prompt) :]
+
+    def generated(prompt, count):
+        return list(model.generate(prompt, count, chunk_size=7, ignore_eos=True))
+
+    first = generated(TOKENS[:9], 4)
+    assert first == greedy(TOKENS[:9], 4)
+    for prompt in (TOKENS[:9] + first + [5], [*TOKENS[:6], 3], TOKENS[:9], TOKENS[:9], TOKENS[:1]):
+        assert generated(prompt, 3) == greedy(prompt, 3)
+
+    a, b = (model.generate(p, 3, chunk_size=7, ignore_eos=True) for p in (TOKENS[:9], TOKENS[:3]))
+    assert list(zip(a, b)) == list(zip(first, greedy(TOKENS[:3], 3)))
+
+
+def test_a_shared_prefix_is_not_read_again(load, monkeypatch):
+    model = load("qwen35")
+    reply = list(model.generate(TOKENS[:20], 3, chunk_size=7, ignore_eos=True))
+    fed, run = [], model._run
+    monkeypatch.setattr(
+        model, "_run", lambda step, t, ids, *a: fed.extend(ids) or run(step, t, ids, *a)
+    )
+    next(model.generate(TOKENS[:20] + reply + [9], chunk_size=7, ignore_eos=True))
+    assert fed == [reply[-1], 9]
+
+
+def test_reset_clears_a_state_of_nan(load):
+    model = load("qwen35")
+    for layer in model.state:
+        for tensor in layer:
+            tensor[...] = np.nan
+    assert error(model.logits(TOKENS, 7), EXPECTED["qwen35"]) < 1e-4
+
+
+def test_generation_stops_at_an_end_token_and_at_the_end_of_the_context(load):
+    model = load("llama")
+    reply = list(model.generate(TOKENS, chunk_size=7, ignore_eos=True))
+    assert len(reply) == 64 - len(TOKENS) + 1
+    model.end_tokens = {reply[-1]}
+    assert list(model.generate(TOKENS, chunk_size=7)) == reply[: reply.index(reply[-1])]
+
+
+def test_temperature_draws_from_the_softmax(load):
+    model = load("llama")
+    weights = np.exp(EXPECTED["llama"][0].astype(float) / 0.25)
+    likeliest = np.argsort(weights)[-3:]
+    random.seed(0)
+    drawn = [
+        next(model.generate(TOKENS[:1], temperature=0.25, ignore_eos=True)) for _ in range(2000)
+    ]
+    shares = np.bincount(drawn, minlength=260)[likeliest] / 2000
+    np.testing.assert_allclose(shares, weights[likeliest] / weights.sum(), atol=0.03)
+
+
+def test_a_sharded_multimodal_checkpoint_loads(tmp_path):
+    tiny_models.write(tmp_path, "qwen35")
+    (tmp_path / "model.safetensors").unlink()
+    config = {"model_type": "qwen3_5", "text_config": tiny_models.CONFIGS["qwen35"]}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    weights = {
+        k.replace("model.", "model.language_model."): v
+        for k, v in tiny_models.weights("qwen35").items()
+    }
+    weights |= {"model.visual.patch.weight": np.ones(3, "i8"), "mtp.fc.weight": np.ones(2, "f4")}
+    places = {key: f"model-{at % 2}.safetensors" for at, key in enumerate(weights)}
+    for shard in set(places.values()):
+        safetensors.numpy.save_file(
+            {k: v for k, v in weights.items() if places[k] == shard}, tmp_path / shard
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert (
+        error(llm.load(tmp_path, max_context=64, exact=True).logits(TOKENS, 7), EXPECTED["qwen35"])
+        < 1e-4
+    )
+
+
+def test_tokenizer(load):
+    tokenizer, text = load("llama").tokenizer, "naïve 東京 🙂"
+    ids = tokenizer.encode(text)
+    assert len(ids) == len(text.encode()) and tokenizer.decode(ids) == text
+    assert list(islice(tokenizer.stream(ids), 20)) == list(text)
+    chat = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }}"}])
+    assert tokenizer.decode(chat) == "<turn>{{ 1 + 1 }}<end><turn>"
+    tokenizer.chat_template = "{{ messages.pop() }}"
+    with pytest.raises(llm.ModelError, match="unsafe"):
+        tokenizer.encode_chat([{"role": "user", "content": "hello"}])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"hidden_size": "64"}, "hidden_size should be an integer"),
+        ({"num_hidden_layers": 10**6}, "past the limit"),
+        ({"num_hidden_layers": 3}, "missing weights layers.2"),
+        ({"intermediate_size": 32}, r"gate_proj.weight should have shape \(32, 64\)"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+    ],
+)
+def test_bad_settings_are_named(load, changes, message):
+    with pytest.raises(llm.ModelError, match=message):
+        load("llama", **changes)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [([], "empty"), ([1] * 65, "65 tokens"), ([260], "token 260"), ([-1], "token -1")],
+)
+def test_bad_prompts_are_named(load, tokens, message):
+    with pytest.raises(ValueError, match=message):
+        load("llama").generate(tokens)
+
+
+def test_generate_command(load, tmp_path, capsys):
+    model = load("qwen35")
+    prompt = model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
+    wanted = "".join(model.tokenizer.stream(model.generate(prompt, 30)))
+    arguments = ["--model", str(tmp_path), "--device", "cpu", "--exact", "--max-context", "64"]
+    assert main(["generate", "Hi", "--max-tokens", "30", *arguments]) == 0
+    out, err = capsys.readouterr()
+    assert wanted and out == wanted + "\n" and "tokens/s" in err
+
+
+def test_bench_command(tmp_path, capsys):
+    arguments = ["--prompt-tokens", "9", "--decode-tokens", "2", "--chunk-size", "7", "--json"]
+    assert (
+        main(
+            [
+                "bench",
+                "--model",
+                str(tiny_models.write(tmp_path, "llama")),
+                "--device",
+                "cpu",
+                *arguments,
+            ]
+        )
+        == 0
+    )
+    figures = json.loads(capsys.readouterr().out)
+    assert (figures["prompt_tokens"], figures["decode_tokens"], figures["chunk_size"]) == (9, 2, 7)
+    assert figures["state_bytes"] == 2 * 2 * 2 * 4096 * 16 * 2
+
+
+@pytest.mark.parametrize("damaged", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_damaged_file_is_one_line(tmp_path, capsys, damaged):
+    path = tiny_models.write(tmp_path, "llama") / damaged
+    path.write_bytes(path.read_bytes()[:-20])
+    assert main(["generate", "Hi", "--model", str(tmp_path), "--device", "cpu"]) == 1
+    out, err = capsys.readouterr()
+    assert not out and len(err.splitlines()) == 2 and damaged in err.splitlines()[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--device", "cuda"], "unknown device 'cuda'"), (["--model", "./none"], "neither a folder")],
+)
+def test_bad_options_are_one_line(capsys, arguments, message):
+    assert main(["generate", "Hi", *arguments]) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]

@@ -1,0 +1,226 @@
+"""Layers and operators against plain float64 NumPy."""
+
+from statistics import NormalDist
+
+import numpy as np
+import pytest
+
+import lazygraph as lg
+from lazygraph import nn
+from lazygraph.nn import functional
+
+
+def draw(seed, *shapes):
+    random = np.random.default_rng(seed)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def assert_close(got, wanted, tolerance=1e-5):
+    got = np.asarray(got, np.float64)
+    assert got.shape == wanted.shape
+    assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)
+
+
+def attention(q, k, v, allowed, bias=0):
+    k, v = (np.repeat(x.astype(float), q.shape[1] // x.shape[1], 1) for x in (k, v))
+    weights = np.where(allowed, np.exp(q @ k.mT / np.sqrt(q.shape[-1]) + bias), 0)
+    return weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def delta_rule(q, k, v, g, beta, state):
+    """Updates `state`, which should be float64."""
+    q, k = (np.repeat(x, v.shape[2] // x.shape[2], 2) for x in (q, k))
+    out = np.zeros(v.shape)
+    for t in range(v.shape[1]):
+        state *= np.exp(g[:, t].astype(float)).reshape(*state.shape[:2], -1, 1)
+        error = v[:, t] - np.einsum("bhkv,bhk->bhv", state, k[:, t])
+        state += np.einsum("bhk,bhv->bhkv", k[:, t], beta[:, t, :, None] * error)
+        out[:, t] = np.einsum("bhkv,bhk->bhv", state, q[:, t]) / np.sqrt(k.shape[-1])
+    return out
+
+
+def delta_net(layer, x):
+    w = {key: value.numpy().astype(float) for key, value in layer.state_dict().items()}
+    batch, time, _ = x.shape
+
+    def project(name):
+        return x @ w[f"in_proj_{name}.weight"].T
+
+    def silu(x):
+        return x / (1 + np.exp(-x))
+
+    window = np.pad(project("qkv"), [(0, 0), (3, 0), (0, 0)])
+    mixed = silu(
+        sum(window[:, tap : tap + time] * w["conv1d.weight"][:, 0, tap] for tap in range(4))
+    )
+    keys = layer.key_heads * layer.key_dim
+    q, k, v = np.split(mixed, [keys, 2 * keys], -1)
+    q, k = (a.reshape(batch, time, layer.key_heads, -1) for a in (q, k))
+    q, k = (a / np.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
+    g = -np.exp(w["A_log"]) * np.logaddexp(0, project("a") + w["dt_bias"])
+    state = np.zeros((batch, layer.value_heads, layer.key_dim, layer.value_dim))
+    v = v.reshape(batch, time, layer.value_heads, -1)
+    out = delta_rule(q, k, v, g, 1 / (1 + np.exp(-project("b"))), state)
+    out = out / np.sqrt((out * out).mean(-1, keepdims=True) + 1e-6) * w["norm.weight"]
+    out = out.reshape(batch, time, -1) * silu(project("z"))
+    return out @ w["out_proj.weight"].T, window[:, -3:], state
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bf16", 7e-3), ("f16", 1e-3)])
+def test_causal_attention_over_a_cache(device, precision, tolerance):
+    q, k, v = draw(0, (2, 6, 65, 112), (2, 2, 200, 112), (2, 2, 200, 40))
+
+    @lg.jit
+    def attend(q, k, v, time, start):
+        return functional.scaled_dot_product_attention(
+            q[:, :, :time],
+            k[:, :, : start + time],
+            v[:, :, : start + time],
+            is_causal=True,
+            offset=start,
+            enable_gqa=True,
+            precision=precision,
+        )
+
+    for time, start in [(1, 0), (63, 0), (65, 135), (1, 133)]:
+        stop = start + time
+        unseen = np.arange(200)[:, None] >= stop
+        cache = [lg.asarray(np.where(unseen, np.nan, x)) for x in (k, v)]
+        got = attend(
+            lg.asarray(q),
+            *cache,
+            lg.variable("t", 1, 65).bind(time),
+            lg.variable("s", 0, 199).bind(start),
+        )
+        wanted = attention(
+            q[:, :, :time], k[:, :, :stop], v[:, :, :stop], np.tri(time, stop, start)
+        )
+        assert_close(got, wanted, tolerance)
+    assert attend.captures == 1
+
+
+def test_masked_attention(device):
+    q, k, v, bias = draw(1, (1, 2, 3, 16), (1, 2, 70, 16), (1, 2, 70, 16), (2, 3, 70))
+    allowed = bias[0] > 0
+    allowed[1] = False
+    tensors = list(map(lg.asarray, (q, k, v)))
+    assert_close(
+        functional.scaled_dot_product_attention(*tensors, lg.asarray(allowed)),
+        attention(q, k, v, allowed),
+    )
+    assert_close(
+        functional.scaled_dot_product_attention(*tensors, lg.asarray(bias)),
+        attention(q, k, v, True, bias),
+    )
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_delta_rule_with_lengths(device, per_channel):
+    heads = (2, 65, 4)
+    q, k, v, g, beta, state = draw(
+        2,
+        (2, 65, 2, 112),
+        (2, 65, 2, 112),
+        (*heads, 20),
+        heads + (112,) * per_channel,
+        heads,
+        (2, 4, 112, 20),
+    )
+    inputs = [q, k / np.linalg.norm(k, axis=-1, keepdims=True), v, -abs(g), 1 / (1 + np.exp(-beta))]
+    for lengths in ([65, 1], [0, 63]):
+        held = lg.asarray(state)
+        got = functional.gated_delta_rule(
+            *map(lg.asarray, inputs), held, lengths=lg.asarray(lengths)
+        )
+        wanted, final = np.zeros(v.shape), state.astype(float)
+        for row, length in enumerate(lengths):
+            parts = (x[row : row + 1, :length] for x in inputs)
+            wanted[row, :length] = delta_rule(*parts, final[row : row + 1])
+        assert_close(got, wanted)
+        assert_close(held, final)
+
+
+@pytest.fixture
+def layer(device):
+    lg.random.seed(0)
+    layer = nn.GatedDeltaNet(32, key_heads=2, value_heads=4, key_dim=16, value_dim=8)
+    layer.norm.weight, layer.dt_bias = lg.random.normal(8), lg.random.normal(4) - 2
+    return layer
+
+
+def test_delta_net_chunks_equal_steps(layer):
+    (x,) = draw(3, (2, 9, 32))
+    wanted = delta_net(layer, x)
+    step = lg.jit(layer)
+    for cuts in ([], [2, 3, 7], list(range(1, 9))):
+        state, outputs = layer.initial_state(2), []
+        for part in np.split(x, cuts, axis=1):
+            padded = lg.asarray(
+                np.pad(part, [(0, 0), (0, 9 - part.shape[1]), (0, 0)], constant_values=np.nan)
+            )
+            time = lg.variable("time", 1, 9).bind(part.shape[1])
+            outputs.append(
+                step(lg.asarray(part) if len(cuts) == 8 else padded[:, :time], state).numpy()
+            )
+        for got, expected in zip([np.concatenate(outputs, 1), *state], wanted):
+            assert_close(got, expected)
+
+
+@pytest.mark.parametrize("evaluated", [False, True])
+def test_delta_net_with_the_convolution_state_packed_into_the_recurrent_one(layer, evaluated):
+    """The write-back reaches the scan kernel only through the recurrent state's AFTER."""
+    x = lg.random.normal((1, 6, 32))
+    conv, recurrent = layer.initial_state()
+    if evaluated:
+        lg.realize(x, conv, recurrent, *layer.state_dict().values())
+    outputs = []
+    for part in (x[:, :3], x[:, 3:]):
+        window = lg.concat([conv, layer.in_proj_qkv(part)], axis=1)
+        mixed = functional.silu(layer.conv1d(window)[:, 3:])
+        q, k, v = lg.split(mixed, [32, 64], axis=-1)
+        q, k = (a.reshape(1, 3, 2, 16) for a in (q, k))
+        q, k = (a / lg.sqrt((a * a).sum(-1, keepdims=True) + 1e-6) for a in (q, k))
+        g = -lg.exp(layer.A_log) * functional.softplus(layer.in_proj_a(part) + layer.dt_bias)
+        state = lg.Tensor(recurrent.uop.after(conv.uop.store(window[:, -3:].uop)))
+        beta = functional.sigmoid(layer.in_proj_b(part))
+        out = layer.norm(functional.gated_delta_rule(q, k, v.reshape(1, 3, 4, 8), g, beta, state))
+        outputs.append(
+            layer.out_proj(out.reshape(1, 3, 32) * functional.silu(layer.in_proj_z(part)))
+        )
+    results = [lg.concat(outputs, axis=1).numpy(), conv, recurrent]
+    for got, expected in zip(results, delta_net(layer, x.numpy())):
+        assert_close(got, expected)
+
+
+def test_activations(device):
+    x = np.linspace(-30, 30, 101)
+    wanted = {
+        functional.relu: np.maximum(x, 0),
+        functional.sigmoid: 1 / (1 + np.exp(-x)),
+        functional.softplus: np.logaddexp(0, x),
+        functional.softmax: np.exp(x) / np.exp(x).sum(),
+        functional.gelu: x * np.array([NormalDist().cdf(v) for v in x]),
+    }
+    for function, expected in wanted.items():
+        assert_close(function(lg.asarray(x, lg.float32)), expected)
+
+
+def test_load_state_dict_changes_all_or_nothing():
+    layers = nn.ModuleList([nn.Linear(2, 3), nn.RMSNorm(3)])
+    state = {"0.weight": np.ones((3, 2)), "0.bias": np.zeros(3), "1.weight": np.ones(4)}
+    before = layers[0].weight.numpy()
+    with pytest.raises(ValueError, match=r"1.weight should have shape \(3,\)"):
+        layers.load_state_dict(state)
+    assert np.array_equal(layers[0].weight.numpy(), before)
+    layers.load_state_dict(state | {"1.weight": np.ones(3)})
+    assert layers[0](lg.asarray([1.0, 2.0])).tolist() == [3, 3, 3]
+
+
+def test_random_numbers_are_seeded_and_fresh_under_jit(device):
+    sample = lg.jit(lambda: lg.random.normal(100_000, mean=1, std=2))
+    lg.random.seed(1)
+    first = [sample().numpy() for _ in range(4)]
+    lg.random.seed(1)
+    assert all(np.array_equal(lg.random.normal(100_000, 1, 2).numpy(), drawn) for drawn in first)
+    assert abs(np.corrcoef(first) - np.eye(4)).max() < 0.02
+    np.testing.assert_allclose(np.quantile(first, [0.02275, 0.5, 0.84134]), [-3, 1, 3], atol=0.04)
