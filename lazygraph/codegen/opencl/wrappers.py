@@ -57,7 +57,7 @@ class Persistent:
     """A whole table as one NVIDIA kernel, with a work-group on each multiprocessor.
 
     A group is several *teams*, each of which does what a group of the launched kernel would, so the
-    bits are the same. Rows that wait meet at a barrier of the whole grid. After the table comes that
+    bits are the same. Rows that wait meet at a barrier of the whole grid. After the table is that
     barrier's counter, which must start at zero. One group for each multiprocessor is always
     resident; should a barrier still not be met, the kernel traps and the next call raises.
     """
