@@ -1,5 +1,6 @@
 """What `jit` keys on, what it sees, and what it refuses."""
 
+import copy
 import gc
 import inspect
 import warnings
@@ -305,3 +306,47 @@ def test_replays_leave_memory_flat(device):
     (memory, objects), (later_memory, later_objects) = used(100), used(1000)
     assert later_memory <= memory and later_objects < objects + 100
     assert state.tolist() == [1200] * 64
+
+
+def test_a_module_that_is_reset_may_create_its_state_again():
+    class Memory(nn.Module):
+        @lg.jit
+        def forward(self, x):
+            self.first = x + 0 if self.first is None else self.first
+            return self.first + x
+
+    memory = Memory()
+    for n in (1, 2, 3):
+        memory.first = None
+        assert memory(ints(n)).item() == 2 * n
+
+
+def test_a_deep_copy_has_captures_of_its_own():
+    class Counter:
+        def __init__(self):
+            self.count, self.step = ints(0), lg.jit(self.advance)
+
+        def advance(self):
+            self.count += 1
+
+    first = Counter()
+    first.step()
+    second = copy.deepcopy(first)
+    second.step()
+    assert (first.count.item(), second.count.item()) == (1, 2)
+
+
+def test_a_returned_slice_is_where_the_caller_cut_it():
+    f, x = lg.jit(lambda part: part[1:]), ints(0, 0, 0, 0, 0, 0).realize()
+    for part in [f(x[1:3]), f(x[3:5])]:
+        part += 1
+    assert not lg.plan(x).graph.edges
+    assert x.tolist() == [0, 0, 1, 0, 1, 0]
+
+
+def test_a_raw_store_from_before_the_call_raises():
+    x = ints(1)
+    after = x.uop.after(x.uop.store(ints(2).uop))
+    with pytest.raises(lg.TraceError, match="inside the function"):
+        lg.jit(lambda: lg.Tensor(after))()
+    assert x.item() == 1

@@ -179,6 +179,24 @@ def test_a_failure_shrinks_to_a_short_script(patch, tmp_path):
     subprocess.run([sys.executable, script], check=True)  # it passes on the real scheduler
 
 
+def test_the_verifier_sees_a_read_on_the_wrong_side_of_a_write(patch):
+    """Edges follow the order of the steps, so only the graph's states can show that it is wrong."""
+
+    def make_steps(graph, fusion):
+        made = steps.make_steps(graph, fusion)
+        made.steps.reverse()
+        return made
+
+    patch.setattr(schedule, "make_steps", make_steps)
+    with pytest.raises(CompilerError, match="the write must come second"):
+        lg.realize(*reader_then_write())
+    x = lg.asarray([1, 2], lg.int32)
+    x[0] = 5
+    x[:] = 6
+    with pytest.raises(CompilerError, match="reversed"):
+        x.realize()
+
+
 def test_check_orders_recaptures_an_older_jitted_function(patch):
     step = lg.jit(lambda x: (x + 10, x.assign(x * 2)))
 

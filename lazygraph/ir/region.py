@@ -45,7 +45,10 @@ class Region(NamedTuple):
 
     @property
     def stop(self) -> int:
-        return self.start + sum(step * (count - 1) for step, count in self.runs) + 1
+        last = self.start
+        for step, count in self.runs:
+            last += step * (count - 1)
+        return last + 1
 
     @property
     def nbytes(self) -> int:

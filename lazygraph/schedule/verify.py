@@ -6,8 +6,9 @@ two accesses that could meet whether the graph orders them, and in the program's
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from itertools import combinations, product
+from itertools import combinations, pairwise
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
@@ -60,25 +61,32 @@ class _Verifier:
         name = self.made.steps[touch.step].name
         return f"kernel {touch.step} ({name}) {'writes' if touch.writes else 'reads'}"
 
-    def is_ordered(self, first: _Touch, second: _Touch) -> bool:
-        return bool(self.before[second.step] >> first.step & 1)
+    def unordered(self, others: list[_Touch], steps: int, touch: _Touch) -> list[_Touch]:
+        """Those of the others that have their bit in `steps`, and may not precede the touch."""
+        loose = steps & ~self.before[touch.step]
+        return [other for other in others if loose >> other.step & 1] if loose else []
 
     def fail(self, first: _Touch, second: _Touch, place: str, fix: str) -> NoReturn:
         raise CompilerError(f"{self.describe(first)} and {self.describe(second)} {place}; {fix}")
 
     def check_states(self) -> None:
-        """A kernel that reads a state runs after the writes that made it, and before the others."""
+        """Writes are in program order, and each read is after just those that made its state."""
         steps = self.made.steps
+        writes = {slot: [t for t in found if t.writes] for slot, found in self.touches.items()}
+        for slot, found in writes.items():
+            for first, second in pairwise(found):
+                if steps[first.step].node > steps[second.step].node:
+                    self.fail(first, second, f"buffer {slot}", "the program has them reversed")
         for number, step in enumerate(steps):
             for state in step.states:
-                found = self.touches[slot := self.made.slot_of[state]]
-                reads = [touch for touch in found if touch.step == number and not touch.writes]
-                writes = (touch for touch in found if touch.writes and touch.step != number)
-                for write, read in product(writes, reads):
-                    made_it = steps[write.step].node <= state
-                    if made_it != (write.step < number) and _meet(write, read):
-                        fix = f"the write must come {'first' if made_it else 'second'}"
-                        self.fail(write, read, f"the same bytes of buffer {slot}", fix)
+                found = writes.get(slot := self.made.slot_of[state], [])
+                done = bisect_left(found, number, key=lambda write: write.step)
+                due = bisect_right(found, state, key=lambda write: steps[write.step].node)
+                for write in found[min(done, due) : max(done, due)]:
+                    for read in self.touches[slot]:
+                        if read.step == number and not read.writes and _meet(write, read):
+                            fix = f"the write must come {'first' if due > done else 'second'}"
+                            self.fail(write, read, f"the same bytes of buffer {slot}", fix)
 
     def check_held(self) -> None:
         """Data that exists before the run, or is needed after it, is not in the arena."""
@@ -90,17 +98,16 @@ class _Verifier:
                 raise CompilerError(f"buffer {slot} outlives the run, but is in the arena")
 
     def check_hazards(self) -> None:
-        steps = self.made.steps
         for slot, found in self.touches.items():
-            for first, second in combinations(found if any(t.writes for t in found) else [], 2):
-                if first.step == second.step or not (first.writes or second.writes):
-                    continue
-                place = f"the same bytes of buffer {slot}"
-                if not self.is_ordered(first, second) and _meet(first, second):
-                    self.fail(first, second, place, "they need an edge")
-                is_swapped = steps[first.step].node > steps[second.step].node
-                if first.writes and second.writes and is_swapped and _meet(first, second):
-                    self.fail(first, second, place, "the program has them the other way round")
+            readers = writers = 0  # a bit for each step so far
+            for second in found:
+                rivals = (writers | readers if second.writes else writers) & ~(1 << second.step)
+                for first in self.unordered(found, rivals, second):
+                    if (first.writes or second.writes) and _meet(first, second):
+                        place = f"the same bytes of buffer {slot}"
+                        self.fail(first, second, place, "they need an edge")
+                writers |= second.writes << second.step
+                readers |= (not second.writes) << second.step
 
     def check_reuse(self) -> None:
         """Of two buffers that share memory, one is done with before the other is touched."""
@@ -110,10 +117,11 @@ class _Verifier:
             if slot.offset is not None and self.touches[number]
         ]
         placed.sort(key=lambda entry: self.touches[entry[0]][0].step)
+        users = {slot: sum({1 << t.step for t in found}) for slot, found in self.touches.items()}
         for (old, here, start, stop), (new, there, low, high) in combinations(placed, 2):
             if here is there and start < high and low < stop:
-                for first, second in product(self.touches[old], self.touches[new]):
-                    if not self.is_ordered(first, second):
+                for second in self.touches[new]:
+                    for first in self.unordered(self.touches[old], users[old], second):
                         place = f"memory that buffers {old} and {new} share"
                         self.fail(first, second, place, "they need an edge")
 

@@ -78,6 +78,10 @@ KEY_PARTS = (
 )
 
 
+class _Offset(Variable):
+    """A variable in place of what the caller had as a constant."""
+
+
 class Arguments:
     __slots__ = ("key", "outlines", "storages", "structure", "variables")
 
@@ -105,6 +109,10 @@ class Arguments:
         self.outlines = tuple(outlines)
         self.key = (self.structure, self.outlines, tuple(sizes), settings.device)
 
+    def integers(self) -> list[Int]:
+        """What each variable is to the caller."""
+        return [x.value or 0 if isinstance(x, _Offset) else x.expr for x in self.variables]
+
 
 @lru_cache(maxsize=1024)
 def _extent(shape: Shape, dtype: DType) -> tuple[View | None, int]:
@@ -123,5 +131,5 @@ def _movable(view: View, nbytes: int, dtype: DType, device: Device, number: int)
     below, above = region.start // unit, (nbytes // dtype.itemsize - region.stop) // unit
     if min(below, above) < 0 or below == above == 0:
         return view
-    offset = Variable(f"offset{number}", at - below, at + above, at)
+    offset = _Offset(f"offset{number}", at - below, at + above, at)
     return view._replace(offset=offset.expr * unit)

@@ -66,7 +66,8 @@ def _trace(function: Callable[..., Any], arguments: Arguments) -> _Traced:
         trace.enter(storage)
     variables = [replace(old, traced=True) for old in arguments.variables]
     stand_ins = [Argument(storage, trace) for storage in arguments.storages]
-    rename = partial(_substituted, dict(zip(arguments.variables.values(), variables)))
+    renamed = arguments.variables.values()
+    rename = partial(_substituted, {new: x.expr for new, x in zip(renamed, variables)})
     structure, leaves = _call(
         function,
         trace,
@@ -130,15 +131,13 @@ def _upload_constants(trace: Trace, roots: list[UOp]) -> None:
     evaluate([node for node in uploads if node.src[0] not in inputs and node not in written])
 
 
-def _substituted(variables: Mapping[Any, Variable], value: Int) -> Int:
-    if isinstance(value, int):
-        return value
-    return integers.substitute(value, lambda x: variables[x].expr if x in variables else None)
+def _substituted(changes: Mapping[Any, Int], value: Int) -> Int:
+    return value if isinstance(value, int) else integers.substitute(value, changes.get)
 
 
 def _renamer(traced: Iterable[Variable], arguments: Arguments) -> Callable[[Int], Int]:
     """From a trace's variables to a call's."""
-    return partial(_substituted, dict(zip(traced, arguments.variables)))
+    return partial(_substituted, dict(zip(traced, arguments.integers())))
 
 
 class _Values(dict[Variable, Any]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import threading
@@ -87,10 +88,11 @@ def gather(wanted: Iterable[UOp]) -> tuple[list[UOp], set[UOp]]:
 
 class Evaluation:
     def __init__(self, wanted: Iterable[UOp]) -> None:
-        self.nodes, self.outputs = gather(wanted)
-        graph, self.variables = freeze(self.nodes, self.outputs)
-        key = (graph, settings.planner, settings.verify, settings.poison)
-        self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), len(graph))
+        with _without_collection():
+            self.nodes, outputs = gather(wanted)
+            graph, self.variables = freeze(self.nodes, outputs)
+            key = (graph, settings.planner, settings.verify, settings.poison)
+            self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), len(graph))
         self.schedule = self._compiled.schedule
         slots = list(enumerate(self.schedule.slots))
         # The nodes that slots are before the run, and after it.
@@ -121,6 +123,18 @@ class Evaluation:
                 node.settle(None)
             for slot, node in self.kept.items():
                 node.settle(buffers[slot])
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Scheduling makes many objects and no cycles, and the collector would scan them repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import types
 import warnings
@@ -46,13 +47,14 @@ class Jitted:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._captures: dict[tuple[Any, ...], list[Capture]] = {}
         self._version, self._choose = Watched.version, ordering.choose
-        self._escapes: dict[tuple[Any, ...], None] = {}  # keys whose last call let a tensor escape
+        # The keys whose last call let a tensor escape, each with `Watched.version` after it.
+        self._escapes: dict[tuple[Any, ...], int] = {}
         self._methods: dict[int, _Method] = {}  # by the identity of their instance
         self._churn, self._cause, self._has_warned = 0, "", False
         self.captures = 0  # how many times the function has been traced
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None:
+        if instance is None or not isinstance(self._function, types.FunctionType | Jitted):
             return self
         if trees.is_container(instance) or not hasattr(instance, "__weakref__"):
             return types.MethodType(self, instance)
@@ -60,6 +62,10 @@ class Jitted:
             reference = weakref.ref(instance, lambda _: self._methods.pop(key, None))
             self._methods[key] = _Method(self._function, reference)
         return types.MethodType(self._methods[key], instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
+        """A copy of a model must not replay captures that name the original's tensors."""
+        return Jitted(copy.deepcopy(self._function, memo))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.trace is not None or not settings.replay:
@@ -96,13 +102,13 @@ class Jitted:
         if made is not None:
             self._escapes.pop(key, None)
             self._captures[key] = [made, *self._captures.get(key, [])][:_MAX_PER_KEY]
-        elif key in self._escapes:  # the first call may create state, but only the first
+        elif self._escapes.get(key) == self._version:  # only a first call may create state
             raise TraceError(
                 f"jit: {self._name} keeps a tensor that it computed, as in `self.h = step(self.h)`,"
                 " which a replay cannot repeat; write in place: `self.h.assign(step(self.h))`"
             )
         else:
-            self._escapes[key] = None
+            self._escapes[key] = Watched.version
         for table in (self._captures, self._escapes):
             if len(table) > _MAX_KEYS:
                 del table[next(iter(table))]

@@ -127,8 +127,7 @@ class Plan:
             return True
         if [storage.state for storage in self._storages] != self._states:
             return True
-        nodes, outputs = gather(self._states)
-        return not (set(nodes) <= set(planned.nodes) and outputs <= planned.outputs)
+        return not set(gather(self._states)[0]) <= set(planned.nodes)
 
 
 def _refuse_under_jit(name: str) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
-from ..errors import StaleError
+from ..errors import StaleError, TraceError
 from ..ir.uop import Op, UOp
 from . import writing
 from .evaluate import lock
-from .storage import Storage, apply_effect
+from .storage import Storage, apply_effect, tracing
 from .tensor import Tensor
 
 # For each raw STORE that has happened, the version of its target that it made; 0 if it was empty.
@@ -74,6 +74,11 @@ def _check(root: UOp, nodes: list[UOp]) -> None:
     for node in pending:
         if node.op is Op.STORE:
             target, value = (_base(source) for source in node.src)
+            if tracing.trace is not None and target.snapshot._storage not in tracing.trace.born:
+                raise TraceError(
+                    "jit: a store to a state from before the call can happen only once; "
+                    "take .uop inside the function"
+                )
             writing.writable("store", target.tensor)
             writing.fitted(value.snapshot, target.tensor, target.tensor._view.shape)
 
