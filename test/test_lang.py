@@ -1,5 +1,8 @@
 """Kernels in the tile language, compiled for each back end and run by the checking interpreter."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from oracle import assert_same, open_device, small_integers
@@ -388,6 +391,14 @@ def test_empty_arguments_run_no_task(run):
     assert run(reverse, blank(0), blank(0))[0].shape == (0,)
 
 
+def test_negative_counts_run_no_task(run):
+    @lg.kernel
+    def mark(out, n):
+        out[lang.task(n - 3), lang.task(n - 3)] = 1
+
+    assert_same(run(mark, blank(2, 2), bound(1, 5))[0], blank(2, 2))
+
+
 # Misuse
 
 
@@ -493,3 +504,12 @@ def test_a_name_may_be_reused_as_a_temporary(run):
 def test_the_language_needs_a_kernel():
     with pytest.raises(lg.KernelError, match="only inside"):
         lang.task(4)
+
+
+def test_the_manuals_examples_run(device):
+    manual = (Path(__file__).parents[1] / "docs" / "kernels.md").read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    x, out = small_integers(0, (16, 5)), lg.empty((16, 16))
+    names["gram"](out, lg.asarray(x))
+    np.testing.assert_allclose(out, np.tanh(x) @ np.tanh(x).T, atol=1e-5)

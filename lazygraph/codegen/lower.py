@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from ..ir import dtypes, integers
 from ..ir.scalar import Math
 from ..lang.program import (
@@ -113,8 +116,8 @@ class _Lowering:
         sweeper, layout = self.sweeper, self.sweeper.layouts.of_sweep[root]
         if isinstance(root, Store | Check):
             self.synchronise(root)
-            with sweeper.sweep(layout) as point:
-                self.effect(root, layout, point)
+            with self.owned(layout) as point:
+                self.effect(root, point)
             return
 
         assert isinstance(root, Value | Assign)
@@ -126,11 +129,9 @@ class _Lowering:
         elif isinstance(root, Product):
             lower_product(sweeper, root, home)
         else:
-            # Were each holder to update a shared cell, one might start from another's result.
-            contested = isinstance(root, Assign) and home.array.space is Space.LOCAL
-            with sweeper.sweep(layout) as point:
-                owner = self.is_owner(layout) if contested else None
-                access = sweeper.tile_access(tile, point, home, owner)
+            updates_shared = isinstance(root, Assign) and home.array.space is Space.LOCAL
+            with (self.owned if updates_shared else sweeper.sweep)(layout) as point:
+                access = sweeper.tile_access(tile, point, home)
                 sweeper.store(access, self.element(root, point))
         sweeper.homes[tile] = home
 
@@ -145,20 +146,28 @@ class _Lowering:
         zero = self.emitter.constant(0, element.dtype)
         return element if valid is None else valid.select(element, zero)
 
-    def effect(self, root: Store | Check, layout: Layout, point: Point) -> None:
+    def effect(self, root: Store | Check, point: Point) -> None:
         sweeper = self.sweeper
         if isinstance(root, Store):
             value = sweeper.value(root.value, point)
-            sweeper.store(sweeper.global_access(root, point, self.is_owner(layout)), value)
+            sweeper.store(sweeper.global_access(root, point), value)
             return
         failed = sweeper.validity(root.axes, point, sweeper.value(root.condition, point) ^ True)
         assert failed is not None
         with self.emitter.when(across_lanes(Math.OR, failed)):
             self.emitter.fail()
 
-    def is_owner(self, layout: Layout) -> Register | None:
-        """Of the threads that hold the same elements, the first stores them."""
+    @contextmanager
+    def owned(self, layout: Layout) -> Iterator[Point]:
+        """A sweep by only the first of the threads that hold the same elements.
+
+        Otherwise one thread's update in place could start from another's result.
+        """
+        sweeper = self.sweeper
         digits = [digit for spread in layout.values() for digit in (spread.near, spread.far)]
-        spare = self.sweeper.layouts.threads - 1 - sum((d.size - 1) * d.stride for d in digits)
-        thread = self.sweeper.index(self.sweeper.thread, dtype=dtypes.int32)
-        return (thread & spare) == 0 if spare else None
+        spare = sweeper.layouts.threads - 1 - sum((d.size - 1) * d.stride for d in digits)
+        with ExitStack() as scope:
+            if spare:
+                thread = sweeper.index(sweeper.thread, dtype=dtypes.int32)
+                scope.enter_context(self.emitter.when((thread & spare) == 0))
+            yield scope.enter_context(sweeper.sweep(layout))

@@ -265,12 +265,9 @@ class Sweeper:
     def array(self, space: Space, dtype: DType, count: int) -> Array:
         return self.emitter.allocate(space, _stored_type(dtype), count)
 
-    def tile_access(
-        self, tile: Value | Cell, point: Point, home: Home | None = None,
-        mask: Register | None = None,
-    ) -> Access:  # fmt: skip
+    def tile_access(self, tile: Value | Cell, point: Point, home: Home | None = None) -> Access:
         home = home or self.homes[tile]
-        return self.access(home.array, tile.dtype, home.address(point), point, mask=mask)
+        return self.access(home.array, tile.dtype, home.address(point), point)
 
     # Tiles
 

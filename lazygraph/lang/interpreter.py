@@ -17,13 +17,12 @@ from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.integers import Compound, Int, Variable
 from ..ir.scalar import Math, identity
-from ..ir.symbol import Symbol
 from ..ir.view import View
 from . import program
 from .builder import building
 from .program import Axes, Axis, Instruction, Value
 from .target import CPU_TILES, Target
-from .values import Index, Reference
+from .values import Reference, as_argument
 
 _TARGET = Target(CPU_TILES, threads=1, vector=1, block=(1, 1), alignment=1)
 _NOBODY, _SEVERAL = -1, -2  # in place of a task's number
@@ -47,18 +46,13 @@ def interpret(kernel: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     with building(function.__name__, _TARGET) as builder:
         builder.lines = lines
 
-        def convert(name: str, value: Any) -> Any:
-            if isinstance(value, np.ndarray):
-                memories.append(_Memory(name, value))
-                dtype = dtypes.as_dtype(value.dtype)
-                return Reference(name, builder.parameter(1), View.of(value.shape), dtype)
-            if type(value) in (tuple, list):
-                return type(value)(convert(f"{name}[{at}]", item) for at, item in enumerate(value))
-            if isinstance(value, dict):
-                return {key: convert(f"{name}[{key!r}]", item) for key, item in value.items()}
-            return Index(value.expr) if isinstance(value, Symbol) else value
+        def reference(name: str, array: np.ndarray) -> Reference:
+            memories.append(_Memory(name, array))
+            dtype = dtypes.as_dtype(array.dtype)
+            return Reference(name, builder.parameter(1), View.of(array.shape), dtype)
 
-        bound.arguments.update({name: convert(name, x) for name, x in bound.arguments.items()})
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = as_argument(name, value, np.ndarray, reference)
         function(*bound.args, **bound.kwargs)
         traced = builder.finish()
 

@@ -257,7 +257,7 @@ class Program:
 
     @cached_property
     def tasks(self) -> Int:
-        return integers.product(counter.stop for counter in self.grid)
+        return integers.product(integers.maximum(counter.stop, 0) for counter in self.grid)
 
     @cached_property
     def accesses(self) -> list[tuple[int, Region, bool]]:

@@ -33,12 +33,13 @@ def refused(frame: FrameType) -> Iterator[None]:
 @lru_cache(maxsize=1024)
 def _read_then_assigned(code: CodeType, at: int) -> list[str]:
     """The local names that the loop whose head is at this offset reads before it assigns them."""
-    head, *rest = (step for step in dis.get_instructions(code) if step.offset >= at)
+    steps = list(dis.get_instructions(code))
+    head = [step for step in steps if step.offset <= at][-1]  # `at` may lie in its inline cache
     end = head.argval if head.opname == "FOR_ITER" else at
     first_use: dict[str, str] = {}
     assigned = set()
-    for step in rest:
-        if step.offset < end and ("_FAST" in step.opname or "_DEREF" in step.opname):
+    for step in steps:
+        if at < step.offset < end and ("_FAST" in step.opname or "_DEREF" in step.opname):
             # One instruction may do two things, as STORE_FAST_LOAD_FAST does.
             uses = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
             for use, name in zip(uses, step.argval if len(uses) > 1 else [step.argval]):

@@ -275,3 +275,15 @@ class Reference:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.store(*key if isinstance(key, tuple) else (key,), value=value)
+
+
+def as_argument(name: str, value: Any, array: type, reference: Callable[[str, Any], Any]) -> Any:
+    """What a kernel receives for a value: `reference` of each array, inside containers too."""
+    if isinstance(value, array):
+        return reference(name, value)
+    if isinstance(value, dict):
+        return {k: as_argument(f"{name}[{k!r}]", x, array, reference) for k, x in value.items()}
+    if isinstance(value, tuple | list):
+        items = [as_argument(f"{name}[{at}]", x, array, reference) for at, x in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return Index(value.expr) if isinstance(value, Symbol) else value
