@@ -191,7 +191,7 @@ def test_comparisons_of_mixed_types_are_numpys(op):
         a, b = pairs(*map(np.dtype, kinds))
         assert_same(op(lg.asarray(a), lg.asarray(b)), op(a, b), note=kinds)
     near = np.array([2**24, 2**24 + 1, 2**63 - 1, -(2**63), 0, 1])
-    for number in (2.0**24, 1e-60, 1 + 1e-9, 0.5, 2**63, -(2**63) - 1, 2**80):
+    for number in (2.0**24, 1e-60, -1e-60, 1 + 1e-9, math.nan, 0.5, 2**63, -(2**63) - 1, 2**80):
         assert_same(op(lg.asarray(near), number), op(near, number), note=number)
     for x in map(specials, (lg.uint8, lg.uint64)):
         for number in (-1, 3, 256, 2**64 - 1):

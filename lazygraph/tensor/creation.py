@@ -115,11 +115,11 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> 
 
 
 def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return full(shape, 0.0, dtype, device)
+    return full(shapes.as_shape("zeros", shape), 0.0, dtype, device)
 
 
 def ones(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    return full(shape, 1.0, dtype, device)
+    return full(shapes.as_shape("ones", shape), 1.0, dtype, device)
 
 
 def _like(x: Any, dtype: Any, device: Any) -> tuple[Any, Any, Any]:

@@ -97,7 +97,7 @@ _POWERS: dict[Any, Callable[[Tensor], Tensor]] = {
 
 def _compare(op: Math, a: Any, b: Any) -> Tensor:
     """Comparisons give bools, so they need not round or wrap their operands as arithmetic does."""
-    a, b = _saturated(a, b), _saturated(b, a)
+    a, b = _stand_in(a, b), _stand_in(b, a)
     kinds = [_compared_kind(a, b), _compared_kind(b, a)]
     signed = [x for x, kind in zip((a, b), kinds) if kind in dtypes.SIGNED]
     if signed and dtypes.uint64 in set(kinds):
@@ -119,11 +119,14 @@ def _compared_kind(operand: Any, other: Any) -> DType | type:
     return dtypes.int64 if exact else _kind(operand)
 
 
-def _saturated(operand: Any, other: Any) -> Any:
-    """An int that the other operand's integer type cannot reach compares as an infinity."""
-    if type(operand) is int and isinstance(other, Tensor) and other.dtype not in dtypes.FLOATS:
+def _stand_in(operand: Any, other: Any) -> Any:
+    """A number that compares with `other`'s integers as `operand` does, and is easier to hold."""
+    if isinstance(other, Tensor) and other.dtype not in dtypes.FLOATS:
         least, greatest = dtypes.limits(other.dtype)
-        return -math.inf if operand < least else math.inf if operand > greatest else operand
+        if type(operand) is int and not least <= operand <= greatest:
+            return math.inf if operand > 0 else -math.inf
+        if isinstance(operand, float) and operand % 1 > 0:
+            return math.floor(operand) + 0.5
     return operand
 
 
@@ -133,7 +136,7 @@ def _rounds_to_float32(operand: Any, other: Any) -> bool:
         return False
     if isinstance(other, Tensor):
         return operand.dtype.itemsize >= 4
-    return not math.isinf(other) and (math.fabs(other) >= 2**23 or other % 0.5 != 0)
+    return isinstance(other, float) and 2**23 <= math.fabs(other) < math.inf
 
 
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
@@ -196,7 +199,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     x = creation.as_tensor(x)
     for op, bound, idle in ((Math.MAX, min, -math.inf), (Math.MIN, max, math.inf)):
         bound = dtypes.as_python(bound)
-        if bound is not None and not (type(bound) is int and _saturated(bound, x) == idle):
+        if bound is not None and not (type(bound) is int and _stand_in(bound, x) == idle):
             x = apply(op, x, bound)
     return x.copy()
 

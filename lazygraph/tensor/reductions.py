@@ -24,7 +24,7 @@ def _along(op: Math, x: Tensor, axis: int) -> Tensor:
     if size == 0:
         return creation.full(reduced, identity(op, x.dtype), x.dtype, x.device)
     if size == 1:
-        return x.copy()
+        return x + False if op is Math.ADD else x.copy()  # a sum starts from +0.0
     if isinstance(size, int) and size > MAX_ROW:
         whole = size - size % _CHUNK
         body = x[manipulation.along(axis, slice(whole))]

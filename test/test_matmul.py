@@ -1,0 +1,119 @@
+"""Matrix products against NumPy, on operands whose products are exact."""
+
+import numpy as np
+import pytest
+from oracle import assert_same, open_device, small_integers
+
+import lazygraph as lg
+from lazygraph.codegen.llvm.machine import Machine
+from lazygraph.ir import dtypes
+from lazygraph.runtime.cpu import CPU
+
+EVERYWHERE = pytest.mark.parametrize("where", ["cpu", "avx2", "baseline", "opencl", "fragments"])
+
+
+def check(got, a, b):
+    wide = float if a.dtype in dtypes.FLOATS else a.dtype
+    expected = np.asarray(a.astype(wide) @ b.astype(wide)).astype(got.dtype)
+    np.testing.assert_array_equal(got.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((7,), (7,)),
+        ((130,), (130, 67)),
+        ((67, 130), (130,)),
+        ((5, 1), (1, 3)),
+        ((197, 1030), (1030, 65)),
+        ((2, 1, 9, 17), (3, 17, 5)),
+        ((17,), (3, 17, 5)),
+    ],
+)
+def test_shapes(device, left, right):
+    a, b = small_integers(0, left), small_integers(1, right)
+    check(lg.asarray(a) @ b, a, b)
+
+
+@pytest.mark.parametrize("dtype", [lg.bool, lg.int8, lg.uint64, lg.float16, lg.float64], ids=str)
+def test_types(device, dtype):
+    a, b = (small_integers(0, (9, 5), int) * 9).astype(dtype), small_integers(1, (5, 20), dtype)
+    result = lg.matmul(a, b)
+    assert result.dtype == dtype
+    check(result, a, b)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("flips", [(False, False), (False, True), (True, False), (True, True)])
+def test_bfloat16_in_every_orientation(where, flips):
+    a, b = small_integers(0, (136, 200), lg.bfloat16), small_integers(1, (200, 72), lg.bfloat16)
+    left, right = (
+        lg.asarray(x.T if flip else x, device=open_device(where)) for x, flip in zip((a, b), flips)
+    )
+    check((left.T if flips[0] else left) @ (right.T if flips[1] else right), a, b)
+
+
+@EVERYWHERE
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [(lg.float32, 33), (lg.bfloat16, 33), (lg.bfloat16, 96)]
+)
+def test_packed_weights(where, dtype, depth):
+    device, weight = open_device(where), small_integers(0, (75, depth), dtype)
+    packed, x = lg.pack(lg.asarray(weight, device=device)), small_integers(1, (19, depth), dtype)
+    check(lg.asarray(x, device=device) @ packed.T, x, weight.T)
+    check(lg.asarray(x[0], device=device) @ packed.T, x[0], weight.T)
+
+
+def test_a_packed_weight_reads_like_any_tensor(device):
+    weight = small_integers(0, (75, 33), lg.bfloat16)
+    packed = lg.pack(weight)
+    assert_same(packed, weight)
+    assert_same(packed[[74, 0, -2]], weight[[74, 0, -2]])
+    assert_same(packed.T[1:, ::7].reshape(-1), weight.T[1:, ::7].reshape(-1))
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float16], ids=str)
+def test_run_time_sizes_ignore_what_lies_beyond(where, dtype):
+    for sizes in [(40, 80, 24), (1, 1, 1), (33, 65, 7), (5, 0, 3), (0, 8, 8)]:
+        m, k, n = (lg.variable(*v).bind(s) for *v, s in zip("mkn", (0, 0, 0), (40, 80, 24), sizes))
+        a, b = np.full((40, 80), np.nan, dtype), np.full((80, 24), np.nan, dtype)
+        left, right = a[: sizes[0], : sizes[1]], b[: sizes[1], : sizes[2]]
+        left[...], right[...] = small_integers(0, left.shape), small_integers(1, right.shape)
+        x, y = (lg.asarray(array, device=open_device(where)) for array in (a, b))
+        check(x[:m, :k] @ y[:k, :n], left, right)
+
+
+@pytest.mark.parametrize("where", ["cpu", "opencl", "fragments"])
+def test_precision_is_lowered_only_when_asked(where):
+    a, identity = np.full((20, 16), 1 + 2**-9 + 2**-20, np.float32), np.eye(16, dtype=np.float32)
+    x = lg.asarray(a, device=open_device(where))
+    for precision, kept in [(None, 1 + 2**-9 + 2**-20), ("f16", 1 + 2**-9), (lg.bfloat16, 1)]:
+        assert_same(lg.matmul(x, identity, precision=precision), np.full_like(a, kept))
+
+
+@EVERYWHERE
+def test_infinities_stay_in_their_row_and_column(where):
+    a, b = small_integers(0, (9, 18), lg.bfloat16), small_integers(1, (18, 21), lg.bfloat16)
+    a[8, 17], b[17, 20] = np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = (a.astype(float)[:, :, None] * b.astype(float)).sum(1)
+    got = lg.asarray(a, device=open_device(where)) @ b
+    np.testing.assert_array_equal(got.numpy().astype(float), expected)
+
+
+def test_no_depth_gives_zeros(device):
+    with lg.configure(poison=True):
+        assert_same(lg.ones((2, 0)) @ lg.ones((0, 3)), np.zeros((2, 3), np.float32))
+
+
+def test_arm64_code_compiles():
+    device = CPU(Machine("aarch64-unknown-linux-gnu", "generic", ("neon",)))
+    x = lg.empty((19, 96), lg.bfloat16, device)
+    scores = (x @ lg.pack(lg.empty((75, 96), lg.bfloat16, device)).T).astype(lg.float16)
+    weights = lg.exp(scores - scores.max(1, keepdims=True))[lg.arange(5, device=device) // 2]
+    kernels = lg.plan(lg.sin(weights[:, ::-3]).astype(lg.float64).argmax(0)).kernels
+    assert len(kernels) > 3
+    for kernel in kernels:
+        image = device.machine.compile(kernel.source)
+        assert (image[:4], image[18]) == (b"\x7fELF", 183)  # the machine number of AArch64
