@@ -304,6 +304,15 @@ def test_state_is_usable_once_its_error_has_been_raised():
     assert step(lg.asarray([1])).item() == 2
 
 
+def test_a_new_value_that_is_filled_by_writes_stays_spoilt():
+    picked = ints(1, 2)[lg.asarray([5])]
+    filled = lg.empty(2, lg.int32)
+    filled[:1] = filled[1:] = picked
+    for spoilt in (filled, picked, filled):
+        with pytest.raises(IndexError):
+            spoilt.numpy()
+
+
 def test_a_partial_write_does_not_clear_an_error():
     x = ints(1, 2)[lg.asarray([0, 5])]
     with pytest.raises(IndexError):

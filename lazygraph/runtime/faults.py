@@ -1,8 +1,9 @@
 """Which buffers are spoilt by an index that was out of range.
 
 A kernel that meets one skips the access and sets its error word. What it computes, and all that is
-computed from that, is then marked, and raises when it is read. A new value stays marked for good. A
-buffer that was only written in place is usable again once the error has been raised anywhere.
+computed from that, is then marked, and raises when it is read. A new value stays marked until it is
+overwritten. Older data that was written in place, such as a model's cache, is usable again once the
+error has been raised anywhere.
 """
 
 from __future__ import annotations
@@ -44,16 +45,21 @@ def spread(schedule: Schedule, failed: set[int], buffers: dict[Any, Buffer]) -> 
     if not failed and not marks:
         return
     for number, step in enumerate(schedule.steps):
-        causes = [marks.get(access.slot) for access in step.accesses if not access.writes]
-        messages = [cause.message for cause in causes if cause]
+        own = None
         if number in failed:
-            messages.insert(0, new := _Message(f"an index is out of range in kernel {step.name}"))
-            alive.add(weakref.ref(new, alive.discard))
-        for slot, region, _ in (access for access in step.accesses if access.writes):
-            old = marks.get(slot)
-            if messages and not (old and old.lasting):
-                marks[slot] = Fault(messages[0], lasting=not step.in_place)
-            elif not messages and step.overwrites(region, schedule.slots[slot]):
-                marks[slot] = None
+            own = _Message(f"an index is out of range in kernel {step.name}")
+            alive.add(weakref.ref(own, alive.discard))
+        reads = {access.slot for access in step.accesses if not access.writes}
+        for index, region, _ in (access for access in step.accesses if access.writes):
+            slot, old = schedule.slots[index], marks.get(index)
+            inherited = next(
+                (mark.message for n in reads - {index} if (mark := marks.get(n))), None
+            )
+            if message := inherited or own:
+                is_skipped_write = not inherited and step.is_custom and not slot.is_blank
+                lasting = slot.given is None and not is_skipped_write
+                marks[index] = old if old and old.lasting else Fault(message, lasting)
+            elif index not in reads and step.overwrites(region, slot):
+                marks[index] = None
     for slot in marks.keys() & buffers.keys():
         buffers[slot].fault = marks[slot]

@@ -13,7 +13,7 @@ from ..codegen.schedules import tile_program
 from ..ir.dtypes import DType
 from ..ir.integers import Int
 from ..ir.region import Region
-from ..ir.uop import EFFECTS, Op
+from ..ir.uop import Op
 from ..ir.view import capacity
 from ..lang.program import Program
 from .formulas import FormulaWriter, Fused, Pointer
@@ -27,6 +27,7 @@ class Slot:
     device: Any
     nbytes: int
     given: int | None = None  # the BUFFER node that it is before the run
+    is_blank: bool = False  # it starts with no contents, for writes to fill
     kept: int | None = None  # the node that it is after the run
     offset: int | None = None  # in its device's arena, where the planner may put a temporary
 
@@ -51,12 +52,15 @@ class Step:
     limits: tuple[Region, ...] = ()  # of a custom kernel: what each pointer may reach
     accesses: list[Access] = field(default_factory=list)
     after: set[int] = field(default_factory=set)  # the steps that an explicit AFTER puts first
-    in_place: bool = False  # it is part of a write, and not a new value
-    is_total: bool = True  # it surely writes every byte of its regions
+
+    @property
+    def is_custom(self) -> bool:
+        return bool(self.limits)
 
     def overwrites(self, region: Region, slot: Slot) -> bool:
-        """Whether one of its writes leaves nothing of what a slot held."""
-        return self.is_total and region.covers(Region.whole(slot.nbytes))
+        """Whether a write surely leaves nothing of a slot. A region is only what it may touch."""
+        is_sure = not self.is_custom and all(isinstance(value, int) for value in self.scalars)
+        return is_sure and region.covers(Region.whole(slot.nbytes))
 
     @property
     def name(self) -> str:
@@ -79,7 +83,8 @@ def make_steps(graph: Graph, fusion: Fusion) -> Steps:
         elif node.op not in (Op.STORE, Op.CALL, Op.ORDER):
             made.slot_of[number] = len(made.slots)
             given = number if node.op is Op.BUFFER else None
-            made.slots.append(Slot(node.device, capacity(node.shape) * node.dtype.itemsize, given))
+            nbytes = capacity(node.shape) * node.dtype.itemsize
+            made.slots.append(Slot(node.device, nbytes, given, node.op is Op.EMPTY))
         if number in fusion.kept and number in made.slot_of:
             made.slots[made.slot_of[number]].kept = number
 
@@ -88,8 +93,7 @@ def make_steps(graph: Graph, fusion: Fusion) -> Steps:
     for number in fusion.order:
         node, first = graph[number], len(made.steps)
         for step in _steps_of(graph, fusion, made, number):
-            step.accesses, step.in_place = accesses_of(step, made), node.op in EFFECTS
-            step.is_total = node.op is not Op.CALL and all(type(n) is int for n in step.scalars)
+            step.accesses = accesses_of(step, made)
             states = step.states | set(node.src[:1] if node.op is Op.STORE else ())
             step.after = set().union(*(waits.get(state, ()) for state in states))
             made.steps.append(step)

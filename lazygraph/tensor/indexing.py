@@ -193,7 +193,7 @@ def write(x: Tensor, key: Any, value: Any) -> None:
     indices = [index.reshape(count) for index in selection.tensors()]
     indices = [elementwise.where(at < 0, at + size, at) for at, size in zip(indices, base.shape)]
     rows = manipulation.permute_dims(value, np.argsort(order).tolist()).reshape(count, *rest)
-    _scatter(base, rows, indices, count == 1 or _are_distinct(selection))
+    scatter(base, rows, indices, count == 1 or _are_distinct(selection))
 
 
 def _are_distinct(selection: _Selection) -> bool:
@@ -229,7 +229,7 @@ def _write_where(x: Tensor, entries: list[Any], skipped: int, value: Any) -> boo
 
 
 @kernel
-def _scatter(target: Any, value: Any, indices: list[Any], distinct: bool) -> None:
+def scatter(target: Any, value: Any, indices: list[Any], distinct: bool) -> None:
     """Where an index repeats the last write must win, so those are taken one at a time."""
     count, *rest = value.shape
     position = [

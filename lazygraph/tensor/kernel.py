@@ -12,11 +12,11 @@ from typing import Any
 from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.region import Region
-from ..ir.symbol import Symbol
 from ..ir.uop import Call, Op, UOp
-from ..lang import Index, Reference
+from ..lang import Reference
 from ..lang.builder import building
 from ..lang.program import Program
+from ..lang.values import as_argument
 from . import elementwise, writing
 from .evaluate import lock
 from .storage import apply_effect, tracing
@@ -52,7 +52,7 @@ class _Launch:
         self.device = elementwise.common_device(self.name, self.tensors.values())
 
     def _visit(self, change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
-        return {name: _visited(name, value, change) for name, value in self.arguments.items()}
+        return {name: as_argument(name, x, Tensor, change) for name, x in self.arguments.items()}
 
     def _trace(self) -> tuple[Program, tuple[int, ...]]:
         offsets = []
@@ -60,12 +60,12 @@ class _Launch:
 
             def reference(name: str, _: Tensor) -> Reference:
                 tensor = self.tensors[name]
+                # A constant offset moves into the pointer, so that one kernel serves every slice.
                 start = max(integers.constant(tensor._view.offset), 0)
                 offsets.append(start * tensor.dtype.itemsize)
                 view = tensor._view._replace(offset=tensor._view.offset - start)
-                return Reference(
-                    name, builder.parameter(math.gcd(offsets[-1], 16)), view, tensor.dtype
-                )
+                parameter = builder.parameter(math.gcd(offsets[-1], 16))
+                return Reference(name, parameter, view, tensor.dtype)
 
             bound = inspect.BoundArguments(self.signature, self._visit(reference))
             if self.function(*bound.args, **bound.kwargs) is not None:
@@ -103,18 +103,6 @@ class _Launch:
 
         if storages:
             apply_effect(storages, effect)
-
-
-def _visited(name: str, value: Any, change: Callable[[str, Tensor], Any]) -> Any:
-    """An argument with each tensor changed, inside tuples, lists and dicts too."""
-    if isinstance(value, Tensor):
-        return change(name, value)
-    if isinstance(value, dict):
-        return {key: _visited(f"{name}[{key!r}]", item, change) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [_visited(f"{name}[{at}]", item, change) for at, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return Index(value.expr) if isinstance(value, Symbol) else value
 
 
 def _region(x: Tensor) -> Region:
