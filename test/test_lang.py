@@ -501,6 +501,16 @@ def test_a_name_may_be_reused_as_a_temporary(run):
     assert run(reuse, np.float32([1, 2, 3, 4]))[0].tolist() == [2, 4, 6, 1]
 
 
+def test_tiles_too_large_for_a_group_are_refused():
+    @lg.kernel
+    def hoard(out):
+        i, j = lang.span(1024), lang.span(1024)
+        out[i, j] = lang.carry(i + j)
+
+    with pytest.raises(lg.DeviceError, match="use smaller tiles"):
+        runner("opencl")(hoard, blank(1024, 1024))
+
+
 def test_the_language_needs_a_kernel():
     with pytest.raises(lg.KernelError, match="only inside"):
         lang.task(4)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+from ..errors import DeviceError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
 from ..ir.integers import Atom, Compound, Int, Variable, ceil_div, leaves
@@ -38,6 +39,7 @@ from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, mach
 from .layout import Layout, Layouts, Spread
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
+_MAX_PRIVATE_BYTES = 2 << 20  # of a group: PoCL puts them on a stack, and crashes if they overflow
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,7 @@ class Sweeper:
         self.registers: dict[Atom, Register] = {v: emitter.argument(word) for word, v in words}
         self.homes: dict[Value | Cell, Home] = {}
         self._names = itertools.count()
+        self._private_bytes = 0
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
             self.thread = self.name(emitter.thread(), layouts.threads)
@@ -263,6 +266,13 @@ class Sweeper:
         return Home(self.array(space, tile.dtype, size * copies), strides, size, by_register)
 
     def array(self, space: Space, dtype: DType, count: int) -> Array:
+        if space is Space.PRIVATE and self.layouts.threads > 1:
+            self._private_bytes += count * dtype.itemsize * self.layouts.threads
+            if self._private_bytes > _MAX_PRIVATE_BYTES:
+                raise DeviceError(
+                    f"a kernel keeps more than {_MAX_PRIVATE_BYTES:,} bytes of tiles in one task; "
+                    "use smaller tiles"
+                )
         return self.emitter.allocate(space, _stored_type(dtype), count)
 
     def tile_access(self, tile: Value | Cell, point: Point, home: Home | None = None) -> Access:

@@ -30,7 +30,7 @@ from .program import (
 )
 from .target import Target
 
-MAX_POSITIONS = 1 << 20  # of one tile, which may have to fit on a thread's stack
+MAX_POSITIONS = 1 << 20  # of one tile
 
 T = TypeVar("T", bound=Instruction)
 _tracing = threading.local()
