@@ -1,4 +1,4 @@
-"""Every test that takes `device` runs on the CPU and on OpenCL, which is then the default device."""
+"""A test that takes `device` runs on the CPU and on OpenCL, each as the default device."""
 
 import os
 

@@ -4,6 +4,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pytest
+from oracle import open_device
 
 import lazygraph as lg
 from lazygraph import nn
@@ -138,6 +139,27 @@ def test_delta_rule_with_lengths(device, per_channel):
             wanted[row, :length] = delta_rule(*parts, final[row : row + 1])
         assert_close(got, wanted)
         assert_close(held, final)
+
+
+@pytest.mark.parametrize("case", ["random", "fast decay", "no decay", "one token repeated"])
+def test_chunked_delta_rule_equals_the_recurrence(case):
+    """Chunks run only on matrix fragments, which are emulated where there are none."""
+    device = open_device("fragments")
+    q, k, v, g, beta, state = draw(
+        4, *[(1, 65, 1, 32)] * 2, (1, 65, 2, 20), *[(1, 65, 2)] * 2, (1, 2, 32, 20)
+    )
+    g = {"fast decay": g * 0 - 3, "no decay": g * 0}.get(case, -abs(g) / 10)
+    q, k, v = (np.repeat(x[:, :1], 65, 1) if case == "one token repeated" else x for x in (q, k, v))
+    inputs = [q, k, v, g, 1 / (1 + np.exp(-beta))]
+    for length in (1, 63, 65):
+        time, held = lg.variable("time", 1, 65).bind(length), lg.asarray(state, device=device)
+        tensors = [lg.asarray(x, device=device)[:, :time] for x in inputs]
+        got = functional.gated_delta_rule(*tensors, held, normalize=True, precision="bf16")
+        assert "delta_chunk_scan" in [kernel.name for kernel in lg.plan(got).kernels]
+        parts, final = [x[:, :length] for x in inputs], state.astype(float)
+        parts[:2] = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in parts[:2])
+        assert_close(got, delta_rule(*parts, final), 7e-3)
+        assert_close(held, final, 7e-3)
 
 
 @pytest.fixture

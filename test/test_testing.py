@@ -97,14 +97,14 @@ def packed_state():
 def plan_held_buffers(patch):
     """Give the planner a buffer that holds data, if only an AFTER leads to it."""
 
-    def plan_memory(made, graph, reuse):
+    def plan_memory(made, graph, phases, reuse):
         with pytest.MonkeyPatch.context() as inner:
             if reuse:
                 written = {a.slot for step in made.steps for a in step.accesses if a.writes}
                 held = {id(made.slots[number]) for number in written}
                 is_free = property(lambda slot: slot.kept is None and id(slot) in held)
                 inner.setattr(steps.Slot, "is_temporary", is_free)
-            return memory.plan_memory(made, graph, reuse)
+            return memory.plan_memory(made, graph, phases, reuse)
 
     patch.setattr(schedule, "plan_memory", plan_memory)
 
@@ -120,8 +120,11 @@ def omit_reuse_edges(patch):
 
 
 def two_chains():
-    inputs = [lg.asarray([value], lg.int32) for value in (1, 2)]
-    return [((x + 1).contiguous() * 3).contiguous() + 1 for x in inputs]
+    short, long = (lg.asarray([value], lg.int32) for value in (1, 2))
+    short = ((short + 1).contiguous() * 3).contiguous() + 1
+    for _ in range(6):
+        long = (long * 5).contiguous()
+    return short, long
 
 
 MUTATIONS = [

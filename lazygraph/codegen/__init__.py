@@ -1,4 +1,4 @@
 """From formulas and tile programs to source code.
 
-formula -> schedules -> tile program -> products -> placement -> layout -> lower -> llvm/, opencl/
+formula -> schedules -> tiling -> products -> placement -> layout -> lower -> llvm/ or opencl/
 """

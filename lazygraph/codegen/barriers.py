@@ -32,7 +32,8 @@ class Barriers:
     def now(self) -> None:
         self._emit()
         self._pending = set()
-        self._blocks[-1].has_barrier = True
+        for block in self._blocks[-1:]:
+            block.has_barrier = True
 
     def before(self, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
         touches = {(array, False) for array in reads} | {(array, True) for array in writes}

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from ..ir.dtypes import DType
-from ..ir.integers import Int, Variable
+from ..ir.integers import Atom, Int, Variable, leaves
 from ..ir.scalar import Math
 
 
@@ -80,3 +81,30 @@ class Formula:
     result: int
     address: Int
     alignments: tuple[int, ...]  # of each parameter
+
+    @cached_property
+    def folds(self) -> dict[int, Fold]:
+        return {number: term for number, term in enumerate(self.terms) if isinstance(term, Fold)}
+
+    @cached_property
+    def lookups(self) -> dict[Atom, int]:
+        return {t.variable: number for number, t in enumerate(self.terms) if isinstance(t, Lookup)}
+
+    @cached_property
+    def variables(self) -> list[set[Atom]]:
+        """Those that each term depends on."""
+        found: list[set[Atom]] = []
+        for term in self.terms:
+            own = {atom for index in term.indices() for atom in leaves(index)}
+            inputs = [*term.operands, *(self.lookups[a] for a in own if a in self.lookups)]
+            found.append(own.union(*(found[number] for number in inputs)))
+        return found
+
+    @cached_property
+    def reads(self) -> list[list[Read]]:
+        """Those under each term, but not under the folds within it."""
+        found: list[list[Read]] = []
+        for term in self.terms:
+            below = (read for n in term.operands if n not in self.folds for read in found[n])
+            found.append([term] if isinstance(term, Read) else list(dict.fromkeys(below)))
+        return found

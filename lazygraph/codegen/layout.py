@@ -82,11 +82,13 @@ def _power_of_two(value: int) -> int:
 
 
 class Layouts:
-    def __init__(self, sweeps: dict[Instruction, Sweep], target: Target) -> None:
+    def __init__(self, sweeps: dict[Instruction, Sweep], taken: set[Value], target: Target) -> None:
+        """`taken` are the tiles that are read at other positions than a sweep's own."""
         self.sweeps, self.target = sweeps, target
         self.products = [root for root in reversed(sweeps) if isinstance(root, Product)]
-        tall = any(product.axes[0].extent >= 128 for product in self.products)
-        self.threads = target.threads * (2 if tall and target.threads > 1 else 1)
+        held = sum(volume(product.axes) for product in self.products)
+        crowded = target.threads > 1 and held > 1.25 * target.threads * target.tiles.accumulators
+        self.threads = target.threads * (2 if crowded else 1)
 
         self._by_axes: dict[frozenset[Axis], Layout] = {}
         for product in self.products:
@@ -114,16 +116,9 @@ class Layouts:
                 )
             for axis, spread in layout.items():
                 self.padded[axis] = max(self.padded[axis], spread.coverage)
-        self.shared = (
-            set()
-            if self.threads == 1
-            else {
-                tile
-                for root, sweep in sweeps.items()
-                for tile in sweep.kept
-                if not self._matches(tile, root)
-            }
-        )
+        read = ((tile, root) for root, sweep in sweeps.items() for tile in sweep.kept)
+        moved = {tile for tile, root in read if self.threads > 1 and not self._matches(tile, root)}
+        self.shared = moved | taken if self.threads > 1 else moved
 
     def _matches(self, tile: Value | Cell, root: Instruction) -> bool:
         """Whether each thread of a sweep already holds the elements of the tile that it needs."""

@@ -13,6 +13,7 @@ from ..lang.program import (
     Instruction,
     Load,
     Loop,
+    Once,
     Parameter,
     Program,
     Reduce,
@@ -35,9 +36,7 @@ from .sweeps import Home, Point, Sweeper
 
 def lower(program: Program, target: Target, emitter: Emitter) -> Code:
     program = choose_products(program, target)
-    layouts = Layouts(place(program), target)
-    if layouts.threads > 1:
-        layouts.shared |= taken_from(program)  # whatever their layout, other threads read them
+    layouts = Layouts(place(program), taken_from(program), target)
     _Lowering(program, Sweeper(program, layouts, emitter)).run()
     return emitter.finish(program.name, layouts.threads)
 
@@ -65,7 +64,12 @@ class _Lowering:
         }
 
     def run(self) -> None:
-        sweeper, count = self.sweeper, self.program.tasks
+        sweeper, count, body = self.sweeper, self.program.tasks, self.program.body
+        if body and isinstance(body[0], Once):
+            with self.barriers.block(repeats=False):
+                self.block(body[0].body)
+            self.barriers.now()
+            body = body[1:]
         tasks = self.emitter.tasks(sweeper.index(count))
         with tasks as register, self.barriers.block(repeats=True):
             task = sweeper.name(register, integers.greatest(count))
@@ -73,7 +77,7 @@ class _Lowering:
                 size = integers.maximum(counter.stop, 1)
                 sweeper.registers[counter] = sweeper.index(task % size)
                 task = task // size
-            self.block(self.program.body)
+            self.block(body)
 
     def block(self, body: list[Instruction]) -> None:
         for root in body:
@@ -99,6 +103,7 @@ class _Lowering:
             sweeper.registers[loop.counter] = trip
             pipeline.advance(loop.counter.expr)
             self.block(loop.body)
+        pipeline.drain()
 
     def synchronise(self, root: Instruction, home: Home | None = None) -> None:
         sweep = self.sweeps[root]

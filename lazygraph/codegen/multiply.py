@@ -5,10 +5,9 @@ from __future__ import annotations
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
-from ..lang.program import Axis, Value
 from . import arithmetic
 from .emitter import Access, Register, Space
-from .layout import FRAGMENT, WARP, Spread
+from .layout import FRAGMENT, WARP
 from .products import Method, Product, plain_load
 from .sweeps import Home, Point, Sweeper
 
@@ -81,12 +80,10 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
 
     with sweeper.loop(ceil_div(depth.extent, FRAGMENT), unroll=True) as k:
         with sweeper.loop(down.repeats // 2, unroll=True) as m:
-            for number, word in enumerate(
-                _fragments(sweeper, product.left, rows, down, m, depth, k)
-            ):
+            for number, word in enumerate(_fragments(sweeper, product, 0, m, k)):
                 emitter.store(left_word(m * 4 + number), word)
         with sweeper.loop(across.repeats // 2, unroll=True) as n:
-            b = _fragments(sweeper, product.right, columns, across, n, depth, k)
+            b = _fragments(sweeper, product, 1, n, k)
             with sweeper.loop(down.repeats // 2, unroll=True) as m:
                 a = [emitter.load(left_word(m * 4 + number)) for number in range(4)]
                 for half in range(2):
@@ -102,7 +99,7 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
                         for j in range(2)
                     ]
                     before = [emitter.load(place) for place in places]
-                    after = emitter.mma(product.left.dtype, a, b[half::2], before)
+                    after = emitter.mma(product.left.dtype, a, b[2 * half :][:2], before)
                     for place, total in zip(places, after):
                         emitter.store(place, total)
 
@@ -112,10 +109,13 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
             sweeper.store(sweeper.tile_access(product, point, home), total)
 
 
-def _fragments(
-    sweeper: Sweeper, operand: Value, free: Axis, spread: Spread, tile: Int, depth: Axis, k: Int
-) -> list[Register]:
-    """A 16 by 16 tile as four words a thread: both halves of the free axis, then deeper."""
+def _fragments(sweeper: Sweeper, product: Product, side: int, tile: Int, k: Int) -> list[Register]:
+    """A 16 by 16 tile of the left (0) or right (1) operand, as four words a thread.
+
+    They come in the order that the instruction takes them, or they would have to be moved.
+    """
+    operand, free, depth = (product.left, product.right)[side], product.axes[side], product.depth
+    spread = sweeper.layouts.of_sweep[product][free]
     home = sweeper.homes[operand]
     if home.by_register:
         words = []
@@ -129,7 +129,8 @@ def _fragments(
         return words
     lane = sweeper.thread % WARP
     first = spread.far.read(sweeper.thread) * (spread.coverage // spread.far.size) + tile * FRAGMENT
-    at = {free: first + lane // 8 % 2 * 8, depth: k * FRAGMENT + lane // 16 * 8}
+    halves = lane // 8 % 2 * 8, lane // 16 * 8
+    at = {free: first + halves[side], depth: k * FRAGMENT + halves[1 - side]}
     transposed = home.strides[free] == 1
     at[depth if transposed else free] += lane % 8
     point = Point().moved(free, at[free]).moved(depth, at[depth])

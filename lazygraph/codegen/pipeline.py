@@ -22,9 +22,10 @@ class Pipeline:
         nbytes = sum(
             padded[s.axes[0]] * (padded[s.axes[1]] * s.dtype.itemsize + 16) for s in stages
         )
-        # Half of local memory at most, so that a second group can hide this one's barriers.
-        room = sweeper.target.local_bytes // 2 - sweeper.emitter.scratch
-        self.copies = min(_MOST_COPIES, room // max(nbytes, 1))
+        # Half of local memory if that will do, so that a second group can hide this one's barriers.
+        whole, used = sweeper.target.local_bytes, sweeper.emitter.scratch
+        room = whole // 2 if whole // 2 - used >= 2 * nbytes else whole * 3 // 4
+        self.copies = min(_MOST_COPIES, (room - used) // max(nbytes, 1))
         self.stages = stages if self.copies > 1 else []
         self.homes = {stage: sweeper.allocate(stage, self.copies) for stage in self.stages}
 
@@ -58,17 +59,20 @@ class Pipeline:
             for stage, home in self.homes.items():
                 self.sweeper.homes[stage] = replace(home, base=trip % self.copies * home.size)
 
+    def drain(self) -> None:
+        """After the loop. The copies past its end write zeros, which must land before any reuse."""
+        if self.stages:
+            self.sweeper.group.await_copies(0)
+
     def _issue(self, trip: Int) -> None:
         sweeper, counter = self.sweeper, self.loop.counter
-        with sweeper.emitter.when(sweeper.index(counter.stop - trip) > 0):
-            for stage, home in self.homes.items():
-                assert isinstance(stage.operand, Load)
-                copy = replace(home, base=trip % self.copies * home.size)
-                with sweeper.sweep(
-                    sweeper.layouts.of_sweep[stage], Point(trips={counter: trip})
-                ) as at:
-                    source = sweeper.global_access(
-                        stage.operand, at, sweeper.validity(stage.axes, at)
-                    )
-                    sweeper.group.copy_async(sweeper.tile_access(stage, at, copy), source)
+        # A mask and not a branch, so that the copies can be issued among the products.
+        exists = sweeper.index(counter.stop - trip) > 0
+        for stage, home in self.homes.items():
+            assert isinstance(stage.operand, Load)
+            copy = replace(home, base=trip % self.copies * home.size)
+            with sweeper.sweep(sweeper.layouts.of_sweep[stage], Point(trips={counter: trip})) as at:
+                valid = sweeper.validity(stage.axes, at, exists)
+                source = sweeper.global_access(stage.operand, at, valid)
+                sweeper.group.copy_async(sweeper.tile_access(stage, at, copy), source)
         sweeper.group.commit_copies()

@@ -72,6 +72,7 @@ class _Chooser(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
+        self.stages: dict[tuple[Value, Axes, Axis], Value] = {}
 
     def rewrite(self, instruction: Instruction) -> Instruction:
         if not isinstance(instruction, Dot):
@@ -92,10 +93,13 @@ class _Chooser(Rewriter):
 
     def _stage(self, value: Value, minor: Axis, depth: Axis) -> Value:
         order: Axes = (*(axis for axis in value.axes if axis is not minor), minor)
-        return self._beside(value, Stage(order, value.dtype, value, depth))
+        if (value, order, depth) not in self.stages:
+            stage = Stage(order, value.dtype, value, depth)
+            self.stages[value, order, depth] = self._beside(value, stage)
+        return self.stages[value, order, depth]
 
     def _stage_as_it_lies(self, value: Value, depth: Axis) -> Value:
-        minor = next((axis for axis in value.axes if _runs_along(value, axis)), depth)
+        minor = next((axis for axis in value.axes if _runs_along(value, axis)), value.axes[-1])
         return self._stage(value, minor, depth)
 
     def _for_a_group(self, dot: Dot) -> Value:

@@ -29,6 +29,7 @@ from ..lang.program import (
     Load,
     Position,
     Program,
+    Scratch,
     Store,
     Take,
     Value,
@@ -243,7 +244,12 @@ class Sweeper:
         axes = axes_of(access.address) if isinstance(access, Load) else access.axes
         own = None if access.mask is None else self.value(access.mask, point)
         mask = self.validity(axes, point, own, *tests)
-        array, alignment = self.pointers[access.parameter], access.parameter.alignment
+        parameter = access.parameter
+        if isinstance(parameter, Scratch) and parameter not in self.pointers:
+            self.pointers[parameter] = self.emitter.allocate(
+                Space.LOCAL, dtypes.uint8, parameter.nbytes
+            )
+        array, alignment = self.pointers[parameter], parameter.alignment
         return self.access(array, dtype, point.resolve(access.address), point, alignment, mask)
 
     def load(self, access: Access, dtype: DType) -> Register:

@@ -17,6 +17,7 @@ from .program import (
     Counter,
     Parameter,
     Program,
+    Scratch,
     Value,
     walk,
 )
@@ -38,7 +39,7 @@ class _Printer:
         if isinstance(item, Math):
             return item.value
         if isinstance(item, Parameter):
-            return f"p{item.number}"
+            return f"scratch({item.nbytes})" if isinstance(item, Scratch) else f"p{item.number}"
         if isinstance(item, Constant):
             value = dtypes.from_bits(item.bits, item.dtype)
             return f"{item.dtype}({value if value == value else hex(item.bits)})"

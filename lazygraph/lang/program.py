@@ -79,6 +79,13 @@ class Parameter:
 
 
 @dataclass(eq=False)
+class Scratch(Parameter):
+    """Memory of one worker's own, which is addressed like a parameter but is not an argument."""
+
+    nbytes: int
+
+
+@dataclass(eq=False)
 class Cell:
     """A tile that can be assigned to, and so carried round a loop."""
 
@@ -218,6 +225,11 @@ class Loop(Block):
 
 
 @dataclass(eq=False)
+class Once(Block):
+    """First in a program, if anywhere: a worker runs it before any of its tasks."""
+
+
+@dataclass(eq=False)
 class When(Block):
     condition: Value
 
@@ -264,7 +276,7 @@ class Program:
         """Each distinct load and store: the parameter's number, the region, and if it writes."""
         found: dict[tuple[int, Region, bool], None] = {}
         for access, _ in walk(self.body):
-            if isinstance(access, Load | Store):
+            if isinstance(access, Load | Store) and not isinstance(access.parameter, Scratch):
                 dtype = access.dtype if isinstance(access, Load) else access.value.dtype
                 region = Region.at(access.address, dtype.itemsize)
                 found[access.parameter.number, region, isinstance(access, Store)] = None

@@ -11,17 +11,23 @@ class Tiles:
 
     map: int  # of one task of an elementwise or reducing kernel
     fold: int  # of the reduced axis, in one trip of its loop
+    matvec: int  # of the matrix, in one task of its product with a vector
+    tasks: int  # a count below which tiles are made smaller
     matmul: tuple[int, int, int]
     matmul_half: tuple[int, int, int]
     attention: tuple[int, int]  # queries, keys
     attention_half: tuple[int, int]
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
+    accumulators: int = 128  # that a thread holds, beyond which a group has twice the threads
+    delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
 
 
 CPU_TILES = Tiles(
     map=8192,
     fold=4096,
+    matvec=32768,
+    tasks=4,
     matmul=(192, 64, 1024),
     matmul_half=(192, 64, 4096),
     attention=(96, 64),
@@ -32,6 +38,8 @@ CPU_TILES = Tiles(
 GPU_TILES = Tiles(
     map=1024,
     fold=4096,
+    matvec=8192,
+    tasks=128,
     matmul=(64, 64, 16),
     matmul_half=(64, 64, 16),
     attention=(8, 16),
@@ -42,6 +50,8 @@ GPU_TILES = Tiles(
 TENSOR_CORE_TILES = Tiles(
     map=1024,
     fold=4096,
+    matvec=8192,
+    tasks=128,
     matmul=(64, 64, 16),
     matmul_half=(128, 128, 32),
     attention=(8, 16),
@@ -49,7 +59,9 @@ TENSOR_CORE_TILES = Tiles(
     attention_tasks=64,
     delta_columns=4,
 )
-HOPPER_TILES = replace(TENSOR_CORE_TILES, matmul_half=(128, 128, 64), attention_half=(64, 32))
+HOPPER_TILES = replace(
+    TENSOR_CORE_TILES, matmul_half=(128, 128, 64), attention_half=(64, 32), delta_chunk=(32, 16)
+)
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,8 @@ def assemble(
     for layer in decoder.modules():
         if isinstance(layer, nn.Linear):
             layer.precision = lg.float32 if exact else layer.weight.dtype
+        elif isinstance(layer, nn.GatedDeltaNet):
+            layer.precision = lg.float32 if exact else layer.out_proj.weight.dtype
     return decoder
 
 

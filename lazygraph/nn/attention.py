@@ -72,6 +72,19 @@ def attention(
         log_total[part, b, t, head, 0] = peak + lang.log(total)
 
 
+@lg.kernel
+def join_attention(out: Any, parts: Any, log_total: Any) -> None:
+    """Weigh each part's output by its share of the softmax's total."""
+    row = [lang.task(size) for size in out.shape[:3]]
+    part, columns = lang.span(parts.shape[0]), lang.tile(out.shape[3], 64)
+    logs = log_total[part, *row, 0]
+    peak = lang.max(logs)
+    weights = lang.exp(logs - lang.where(peak == -math.inf, 0, peak))
+    total = lang.sum(weights)
+    mixed = lang.sum(parts[part, *row, columns] * weights, part)
+    out[*row, columns] = mixed * lang.where(total == 0, 0, 1 / total)
+
+
 def scaled_dot_product_attention(
     query: lg.Tensor,
     key: lg.Tensor,
@@ -129,8 +142,6 @@ def scaled_dot_product_attention(
     )
     if log_total is None:
         return out[0].transpose(0, 2, 1, 3)
-    peak = log_total.max(0)
-    weights = lg.exp(log_total - lg.where(peak == -math.inf, 0, peak))
-    total = weights.sum(0)
-    joined = (out * weights).sum(0) * lg.where(total == 0, 0, 1 / total)
-    return joined.astype(dtype, copy=False).transpose(0, 2, 1, 3)
+    joined = lg.empty(out.shape[1:], dtype, query.device)
+    join_attention(joined, out, log_total)
+    return joined.transpose(0, 2, 1, 3)

@@ -30,6 +30,7 @@ class GatedDeltaNet(Module):
         conv_size: int = 4,
         eps: float = 1e-6,
         device: Any = None,
+        precision: Any = None,
     ) -> None:
         if value_heads % key_heads:
             raise ValueError(
@@ -37,6 +38,7 @@ class GatedDeltaNet(Module):
             )
         self.key_heads, self.value_heads = key_heads, value_heads
         self.key_dim, self.value_dim = key_dim, value_dim
+        self.precision = precision  # of the delta rule; each projection has its own
         values = value_heads * value_dim
         channels = 2 * key_heads * key_dim + values
         self.in_proj_qkv = Linear(hidden_size, channels, bias=False, device=device)
@@ -64,13 +66,13 @@ class GatedDeltaNet(Module):
         (batch, time, _), heads = x.shape, self.key_heads
         conv, recurrent = state or self.initial_state(batch)
         mixed = silu(self.conv1d(self.in_proj_qkv(x), conv))
-        qk, v = lg.split(mixed, [2 * heads * self.key_dim], axis=-1)
-        qk = qk.reshape(batch, time, 2 * heads, self.key_dim)
-        qk = qk * (1 / lg.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6))
+        q, k, v = lg.split(mixed, [heads * self.key_dim, 2 * heads * self.key_dim], axis=-1)
+        q, k = (part.reshape(batch, time, heads, self.key_dim) for part in (q, k))
         v = v.reshape(batch, time, self.value_heads, self.value_dim)
         g = -lg.exp(self.A_log.astype(lg.float32)) * softplus(self.in_proj_a(x) + self.dt_bias)
+        beta = sigmoid(self.in_proj_b(x))
         out = gated_delta_rule(
-            qk[:, :, :heads], qk[:, :, heads:], v, g, sigmoid(self.in_proj_b(x)), recurrent
+            q, k, v, g, beta, recurrent, normalize=True, precision=self.precision
         )
         gated = self.norm(out) * silu(self.in_proj_z(x).reshape(out.shape))
         return self.out_proj(gated.reshape(batch, time, -1))

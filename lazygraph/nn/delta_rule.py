@@ -7,6 +7,11 @@ from typing import Any
 import lazygraph as lg
 
 from .. import lang
+from ..ir import dtypes
+from ..ir.integers import greatest
+from ..ir.symbol import unwrap
+from ..tensor.linalg import operand_type
+from .delta_chunks import in_chunks, unit
 
 
 @lg.kernel
@@ -20,6 +25,7 @@ def delta_rule(
     beta: Any,
     lengths: Any,
     scale: float,
+    normalize: bool,
     width: int,
 ) -> None:
     """The state's columns are independent, so a task keeps a block of them for all the tokens."""
@@ -34,6 +40,9 @@ def delta_rule(
 
     for t in lang.range(time if lengths is None else lengths[b]):
         key, keep = load(k, shared, rows), load(decay, head, *[rows] * (decay.ndim - 3))
+        query = load(q, shared, rows)
+        if normalize:
+            query, key = unit(query, rows), unit(key, rows)
         recalled = (
             lang.sum(memory * key, rows) * keep
             if decay.ndim == 3
@@ -41,7 +50,7 @@ def delta_rule(
         )
         correction = (load(v, head, columns) - recalled) * load(beta, head)
         memory.set(lang.fma(key, correction, memory * keep))
-        out[b, t, head, columns] = lang.sum(memory * load(q, shared, rows), rows) * scale
+        out[b, t, head, columns] = lang.sum(memory * query, rows) * scale
     state[b, head, rows, columns] = memory
 
 
@@ -55,13 +64,17 @@ def gated_delta_rule(
     *,
     lengths: lg.Tensor | None = None,
     scale: float | None = None,
+    normalize: bool = False,
+    precision: Any = None,
 ) -> lg.Tensor:
     """For each token: `S = exp(g) S;  S += k ⊗ beta (v - Sᵀk);  out = scale Sᵀq`.
 
     q and k are `[batch, time, key heads, dk]` and v is `[batch, time, heads, dv]`; neighbouring
     heads share a key head. beta is `[batch, time, heads]`, and so is g, unless it has a last axis
     of dk to decay each row of S apart. `state[batch, heads, dk, dv]` is updated in place. Row `b`
-    of the batch stops after `lengths[b]` tokens, and its output is zero from there.
+    of the batch stops after `lengths[b]` tokens, and its output is zero from there. With
+    `normalize`, q and k are first divided by `sqrt(their sum of squares + 1e-6)`. A half
+    `precision` lets devices with matrix instructions work on chunks of tokens in that type.
     """
     name = "gated_delta_rule"
     if not q.ndim == k.ndim == v.ndim == 4:
@@ -88,8 +101,12 @@ def gated_delta_rule(
     if state.dtype not in (lg.float32, lg.float64):
         raise TypeError(f"{name}: the state must be float32 or float64, not {state.dtype}")
     out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
-    decay, width = lg.exp(g.astype(state.dtype, copy=False)), v.device.target.tiles.delta_columns
-    delta_rule(
-        out, state, q, k, v, decay, beta, lengths, dk**-0.5 if scale is None else scale, width
-    )
+    scale, tiles = dk**-0.5 if scale is None else scale, v.device.target.tiles
+    operand = operand_type(name, precision, lg.result_type(q, k, v, 0.0))
+    usual = lengths is None and g.ndim == 3 and state.dtype == lg.float32 and max(dk, dv) <= 256
+    if usual and operand in dtypes.HALVES and 0 < tiles.delta_chunk[0] <= greatest(unwrap(time)):
+        in_chunks(out, state, [q, k, v, g, beta], scale, normalize, operand)
+    else:
+        decay = lg.exp(g.astype(state.dtype, copy=False))
+        delta_rule(out, state, q, k, v, decay, beta, lengths, scale, normalize, tiles.delta_columns)
     return out

@@ -17,7 +17,7 @@ from ..codegen.opencl.emitter import OpenCLEmitter
 from ..codegen.opencl.nvidia import NvidiaEmitter
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS
 from ..errors import DeviceError
-from ..lang.program import Program
+from ..lang.program import Once, Program
 from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings
@@ -68,6 +68,7 @@ def target_of(device: Any) -> Target:
 @dataclass
 class _Launcher:
     kernel: Any
+    groups: int = _MAX_GROUPS
     binding: int = -1  # which set of the device's buffers its arguments are
 
 
@@ -113,7 +114,10 @@ class OpenCL(Device):
                 f"a kernel needs {code.scratch:,} bytes of local memory and {self} has "
                 f"{self.target.local_bytes:,}; use smaller tiles"
             )
-        return Kernel(program, code, self._build(code.source))
+        launcher = self._build(code.source)
+        if any(isinstance(first, Once) for first in program.body[:1]):
+            launcher.groups = 8 * self.device.max_compute_units  # each repeats the prologue
+        return Kernel(program, code, launcher)
 
     def _build(self, source: str) -> _Launcher:
         device, context = self.device, self.queue.context
@@ -184,7 +188,7 @@ class OpenCL(Device):
             launcher, threads = kernel.handle, kernel.code.threads
             if launcher.binding != self._binding:
                 self._bind(launcher)
-            size = min(tasks or 1, _MAX_GROUPS) * threads
+            size = min(tasks or 1, launcher.groups) * threads
             events.append(enqueue(queue, launcher.kernel, (size,), (threads,), (at + HEADER,)))
         return events
 

@@ -10,6 +10,8 @@ from .dependencies import find_dependencies
 from .fuse import fuse
 from .graph import Graph
 from .memory import plan_memory
+from .phases import find_phases
+from .prologues import inline_prologues
 from .steps import Slot, Step, make_steps
 from .verify import verify
 
@@ -31,8 +33,9 @@ class Schedule:
 def schedule(graph: Graph) -> Schedule:
     fusion = fuse(graph)
     made = make_steps(graph, fusion)
-    dependencies = find_dependencies(made)
-    arenas = plan_memory(made, dependencies, reuse=settings.planner)
+    inline_prologues(made)
+    dependencies, phases = find_phases(made, find_dependencies(made))
+    arenas = plan_memory(made, dependencies, phases, reuse=settings.planner)
     if settings.verify and len(made.steps) <= _MAX_VERIFIED:
         verify(graph, made, dependencies)
     return Schedule(made.steps, made.slots, made.slot_of, dependencies, arenas)

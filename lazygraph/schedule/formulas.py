@@ -39,6 +39,7 @@ class FormulaWriter:
         self.terms: dict[Term, int] = {}
         self.known: dict[tuple[int, Use], int] = {}
         self.variables: dict[Atom, Variable] = {}  # of folds and lookups, numbered as they come
+        self.depths: dict[Int, Variable] = {}
         self.pointers: dict[Pointer, int] = {}
         self.constants: dict[Variable, int] = {}
         self.states: set[int] = set()
@@ -138,6 +139,8 @@ class FormulaWriter:
             case Op.REDUCE | Op.MATMUL:
                 counter, size = folded(graph, number)
                 variable, op = self._fresh(counter), node.arg.op if node.arg else Math.ADD
+                if node.op is Op.MATMUL:  # products of one depth share their loop
+                    variable = self.variables[counter] = self.depths.setdefault(size, variable)
                 factors = tuple(self.term(*source) for source in inputs)
                 return self._add(Fold(node.dtype, factors, size, op=op, variable=variable))
             case Op.CONCAT:

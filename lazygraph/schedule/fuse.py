@@ -23,7 +23,7 @@ from .uses import Use, domain_of, folded, sources
 
 MAX_ROW = 1 << 15  # the longest reduction, or row around one, that a single task takes on
 _MAX_DEPTH = 48  # of nodes in a kernel
-_MAX_COPIES = 4  # of one node in a kernel
+_MAX_COPIES = 6  # of one node in a kernel
 _MAX_PRODUCTS = 3  # in a kernel
 _CHEAP = 3  # this many simple operations cost less than a trip through memory
 
@@ -77,6 +77,7 @@ class _Fuser:
         self.epoch: list[int] = []
         self.expiry: list[float] = []  # the first write that changes what it would read if inlined
         self.cost: list[float] = []
+        self.level: list[int] = []  # the most products and custom kernels on a path to it
         for number, node in enumerate(graph):
             epoch = (
                 number if node.op in EFFECTS else max((self.epoch[s] for s in node.src), default=-1)
@@ -84,6 +85,8 @@ class _Fuser:
             inlined = () if number in self.stored else node.src
             later = (self.expiry[s] for s in inlined if self.expiry[s] > epoch)
             self.epoch.append(epoch)
+            level = max((self.level[source] for source in node.src), default=0)
+            self.level.append(level + (node.op in (Op.MATMUL, Op.CALL)))
             self.expiry.append(self.replaced.get(number, min(later, default=math.inf)))
             self.cost.append(
                 0 if number in self.stored else _cost(node) + sum(self.cost[s] for s in inlined)
@@ -155,7 +158,9 @@ class _Fuser:
                 node.arg is Math.CAST
                 and node.dtype.itemsize > self.graph[node.src[0]].dtype.itemsize
             )
-        if self.cost[number] <= _CHEAP:
+        # Choosing between parts costs little, and each part then decides for itself.
+        is_choice = node.op is Op.CONCAT and len(demand.uses) <= _MAX_COPIES
+        if self.cost[number] <= _CHEAP or is_choice:
             return True
         if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
             return False
@@ -183,6 +188,8 @@ class _Fuser:
         if rows is None or use.guards or not all(map(is_linear, unravel(use.position, node.shape))):
             return False
         if node.op is Op.MATMUL:
+            if self.level[number] < self.level[kernel]:
+                return False  # it can run sooner on its own, beside its siblings
             admitted = (
                 rows == len(state.domain) and state.rows is None and state.products < _MAX_PRODUCTS
             )

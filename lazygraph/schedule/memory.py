@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .dependencies import add_edge
 from .freelist import FreeList, padded
-from .steps import Steps
+from .steps import Slot, Steps
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -35,7 +35,9 @@ class _Tenants:
         return evicted
 
 
-def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, int]:
+def plan_memory(
+    made: Steps, graph: nx.DiGraph[int], phases: list[int], reuse: bool
+) -> dict[Any, int]:
     users: dict[int, dict[int, bool]] = defaultdict(dict)  # for a slot: each step, and if it writes
     for number, step in enumerate(made.steps):
         written = {access.slot for access in step.accesses if access.writes}
@@ -47,6 +49,7 @@ def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, i
     tenants: dict[Any, _Tenants] = defaultdict(_Tenants)
     sizes: dict[Any, int] = defaultdict(int)
     handovers = []
+    dead: list[Slot] = []
     for number, step in enumerate(made.steps):
         touched = {index: made.slots[index] for index, _ in step.pointers if index in users}
         for index, slot in touched.items():
@@ -56,9 +59,12 @@ def plan_memory(made: Steps, graph: nx.DiGraph[int], reuse: bool) -> dict[Any, i
                 sizes[slot.device] = max(sizes[slot.device], stop)
                 evicted = tenants[slot.device].replace(start, stop, index)
                 handovers += [(old, index) for old in evicted]
-        for index, slot in touched.items():
-            if reuse and number == next(reversed(users[index])):
+        dead += [s for index, s in touched.items() if number == next(reversed(users[index]))]
+        # Memory is freed only between phases, so that reuse never makes a step wait longer.
+        if reuse and phases[number : number + 2] != [phases[number]] * 2:
+            for slot in dead:
                 arenas[slot.device].give(slot.offset or 0, padded(slot.nbytes))
+            dead.clear()
     order_reuse(graph, handovers, users)
     return dict(sizes)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..codegen.formula import Formula, Read
-from ..codegen.schedules import tile_program
+from ..codegen.tiling import tile_program
 from ..ir.dtypes import DType
 from ..ir.integers import Int
 from ..ir.region import Region
@@ -72,6 +72,14 @@ class Steps:
     steps: list[Step]
     slots: list[Slot]
     slot_of: dict[int, int]  # for each node that has a buffer
+
+    def keep(self, numbers: list[int]) -> dict[int, int]:
+        """Keep these steps, in this order. Gives their new numbers."""
+        place = {old: new for new, old in enumerate(numbers)}
+        self.steps = [self.steps[old] for old in numbers]
+        for step in self.steps:
+            step.after = {place[old] for old in step.after}
+        return place
 
 
 def make_steps(graph: Graph, fusion: Fusion) -> Steps:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..ir import integers
 from ..ir.integers import Atom, Compound, Int, Variable, greatest, least, leaves
 from ..ir.uop import Op
-from ..ir.view import View, capacity, counters, unravel
+from ..ir.view import Shape, View, capacity, counters, unravel
 from .graph import Graph
 
 
@@ -37,10 +37,27 @@ class Element(Within):
     node: int
 
 
+def _finest_shape(graph: Graph, root: int) -> Shape:
+    """A root's shape or, if it only maps a flattened tensor, that tensor's, whose rows can fuse."""
+    node = graph[root]
+    if node.op in (Op.MATH, Op.COPY, Op.CONTIGUOUS) and len(node.src) == 1:
+        view = graph[node.src[0]]
+        if view.op is Op.VIEW and view.arg == View.of(node.shape):
+            inner = graph[view.src[0]].shape
+            same = integers.product(inner) == integers.product(node.shape)
+            if (
+                same
+                and len(inner) > len(node.shape)
+                and View.of(inner).reshape(node.shape) == view.arg
+            ):
+                return inner
+    return node.shape
+
+
 def domain_of(graph: Graph, root: int) -> tuple[list[tuple[Variable, Int]], Use, Int]:
     """For the kernel of a value or a STORE: its loops, what it computes, and where that goes."""
     node = graph[root]
-    target: View = node.arg if node.op is Op.STORE else View.of(node.shape)
+    target: View = node.arg if node.op is Op.STORE else View.of(_finest_shape(graph, root))
     index = counters(target.shape)
     domain = [
         (v, size)

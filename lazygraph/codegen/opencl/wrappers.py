@@ -20,7 +20,7 @@ _SLABS = [f"slab{number}" for number in range(SLABS)]
 _SLAB_PARAMETERS = ", ".join(f"global uchar *{name}" for name in _SLABS)
 _OFFSET = f"(address & {(1 << SLAB_SHIFT) - 1}L)"
 _INLINE = "static inline __attribute__((always_inline)) void"
-_SMALL_SCRATCH = 4096
+_SMALL_SCRATCH = 12 << 10
 _MAX_SPINS = 1 << 25  # some ten seconds
 
 

@@ -1,0 +1,135 @@
+"""Write a formula as a tile program, in the same language that users have.
+
+Needs: a formula and its division among tasks. Leaves: a tile program.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from functools import lru_cache, reduce
+
+from .. import lang
+from ..ir import integers
+from ..ir.integers import Atom, Int, Variable
+from ..ir.scalar import identity
+from ..lang import functions, program, values
+from ..lang.builder import Builder, building
+from ..lang.control import as_axis
+from ..lang.program import Program
+from ..lang.target import Target
+from ..lang.values import Carry, Index, Tile
+from .formula import Choose, Compute, Count, Fold, Formula, Literal, Lookup, Read
+from .schedules import Blocks, divide, merge_dimensions
+
+
+@lru_cache(maxsize=1024)
+def tile_program(formula: Formula, target: Target) -> Program:
+    with building(formula.name, target) as builder:
+        _Tiler(merge_dimensions(formula), builder).run()
+        return builder.finish()
+
+
+class _Tiler:
+    def __init__(self, formula: Formula, builder: Builder) -> None:
+        self.formula, self.division = formula, divide(formula, builder.target)
+        self.parameters = [builder.parameter(alignment) for alignment in formula.alignments]
+        self.positions: dict[Atom, Int] = {}
+        self.known: dict[int, Tile] = {}
+        # The one row of a product of a vector and a matrix.
+        self.unit: program.Axes = () if self.division.has_rows else (as_axis(lang.span(1)),)
+
+    def run(self) -> None:
+        formula = self.formula
+        for variable, size, block in self.division.tasks:
+            axis = lang.tile(size, block) if block > 1 else lang.task(size)
+            self.positions[variable] = axis.index
+        for variable in dict.fromkeys(fold.variable for fold in formula.folds.values()):
+            self._fold({n: fold for n, fold in formula.folds.items() if fold.variable == variable})
+        for _ in self._loops(self.division.loops):
+            result = self.term(formula.result).value
+            values.store(self.parameters[0], self.index(formula.address), result, None, self.unit)
+
+    def _loops(self, blocks: Blocks) -> Iterator[None]:
+        if not blocks:
+            yield
+            return
+        variable, size, block = blocks[0]
+        for axis in lang.tiles(size, block=block):
+            self.positions[variable] = axis.index
+            yield from self._loops(blocks[1:])
+
+    def _fold(self, folds: dict[int, Fold]) -> None:
+        """Folds over one variable share a loop, and so the operands that they have in common."""
+        first, outside, depth = next(iter(folds.values())), self.known, self.division.depth
+        one_trip = isinstance(first.index, int) and first.index <= depth
+        carries = {} if one_trip else {n: self._start(n, fold) for n, fold in folds.items()}
+        totals = {}
+        for axis in lang.tiles(first.index, block=depth):
+            self.known, self.positions[first.variable] = dict(outside), axis.index
+            operands = {n: list(map(self.term, fold.operands)) for n, fold in folds.items()}
+            for number, fold in folds.items():
+                totals[number] = self._combine(fold, operands[number], axis, carries.get(number))
+                if carries:
+                    carries[number].set(totals[number])
+        del self.positions[first.variable]
+        self.known = outside | totals | {n: Tile(carry.value) for n, carry in carries.items()}
+
+    def _start(self, number: int, fold: Fold) -> Carry:
+        varying = (at for v, at in self.positions.items() if v in self.formula.variables[number])
+        axes = program.union([self.unit, *map(program.axes_of, varying)])
+        start = identity(fold.op, fold.dtype)
+        return lang.carry(start, *(Index(axis.expr) for axis in axes), dtype=fold.dtype)
+
+    def _combine(self, fold: Fold, parts: list[Tile], axis: Index, so_far: Tile | None) -> Tile:
+        axes = [part.value.axes for part in parts] if self.division.uses_dot else []
+        if list(map(len, axes)) == [2, 2] and len(program.union(axes)) == 3:
+            return lang.dot(parts[0], parts[1], 0 if so_far is None else so_far)
+        body = reduce(operator.mul, (part.astype(fold.dtype) for part in parts))
+        total = functions.reduce(fold.op, body, axis)
+        return total if so_far is None else values.apply(fold.op, so_far, total)
+
+    def index(self, index: Int) -> Int:
+        def position(atom: Atom) -> Int | None:
+            if atom in self.formula.lookups:
+                return values.as_index(self.term(self.formula.lookups[atom]))
+            return self.positions.get(atom)
+
+        return integers.substitute(index, position)
+
+    def mask(self, guards: tuple[Int, ...]) -> Tile | None:
+        tests = [values.holds(self.index(guard)) for guard in guards]
+        return reduce(operator.and_, tests) if tests else None
+
+    def term(self, number: int) -> Tile:
+        if number not in self.known:
+            self.known[number] = self._term(number)
+        return self.known[number]
+
+    def _term(self, number: int) -> Tile:
+        term = self.formula.terms[number]
+        operands = [self.term(operand) for operand in term.operands]
+        match term:
+            case Read():
+                address, mask = self.index(term.index), self.mask(term.guards)
+                axes = self.unit if len(program.axes_of(address)) == 1 else ()
+                return values.load(self.parameters[term.parameter], term.dtype, address, mask, axes)
+            case Literal(bits=Variable() as variable):
+                return values.emit(program.Argument((), term.dtype, variable))
+            case Literal(bits=int() as bits):
+                return Tile(program.Constant((), term.dtype, bits))
+            case Count():
+                return Index(self.index(term.index)).astype(term.dtype)
+            case Choose():
+                return lang.where(values.holds(self.index(term.index)), *operands)
+            case Compute():
+                inputs = tuple(operand.value for operand in operands)
+                axes = program.union(value.axes for value in inputs)
+                return values.emit(program.Apply(axes, term.dtype, term.op, inputs))
+        assert isinstance(term, Lookup)
+        at, size, mask = operands[0], Index(term.index), self.mask(term.guards)
+        at = lang.where(at < 0, at + size, at)
+        inside = (at >= 0) & (at < size)
+        values.check(inside if mask is None else inside | ~mask)
+        safe = lang.where(inside, at, 0).value
+        return Index(program.Computed(safe, 0, term.variable.greatest + 1).expr)

@@ -1,0 +1,49 @@
+"""Group steps into phases, within which none waits for another.
+
+Needs: steps and their dependencies. Leaves: both, renumbered phase by phase, and each step's phase.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from .steps import Steps
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+# The earlier a step runs the longer its result is held, so it moves up only this many phases, and
+# only into one that has made fewer than this many bytes of temporaries.
+_REACH = 4
+_ROOM = 8 << 20
+
+
+def find_phases(made: Steps, graph: nx.DiGraph[int]) -> tuple[nx.DiGraph[int], list[int]]:
+    import networkx as nx
+
+    phases: list[int] = []
+    filled = [0]  # bytes, for each phase so far
+    last_write: dict[int, int] = {}  # the writes to a slot stay in program order
+    for number, step in enumerate(made.steps):
+        written = {access.slot for access in step.accesses if access.writes}
+        nbytes = sum(
+            made.slots[slot].nbytes
+            for slot in written - last_write.keys()
+            if made.slots[slot].is_temporary
+        )
+        bounds = [phases[n] + 1 for n in graph.pred[number]] + [
+            last_write.get(s, 0) for s in written
+        ]
+        phase = max(0, len(filled) - 1 - _REACH, *bounds)
+        while phase < len(filled) - 1 and filled[phase] + nbytes > _ROOM:
+            phase += 1
+        filled += [0] * (phase == len(filled))
+        filled[phase] += nbytes
+        phases.append(phase)
+        last_write |= dict.fromkeys(written, phase)
+    order = sorted(range(len(phases)), key=phases.__getitem__)
+    place = made.keep(order)
+    renumbered: nx.DiGraph[int] = nx.DiGraph()
+    renumbered.add_nodes_from(range(len(order)))
+    renumbered.add_edges_from((place[a], place[b], data) for a, b, data in graph.edges(data=True))
+    return renumbered, sorted(phases)
