@@ -47,8 +47,11 @@ def seconds_to_plan(build, count):
 def scheduling(builds):
     for build in builds:
         seconds_to_plan(build, 1000)  # imports, and the tile programs
-        small = sorted(seconds_to_plan(build, 10_000)[0] for _ in range(3))[1]
-        large, kernels = seconds_to_plan(build, 100_000)
+        # A machine's speed drifts, so the large run is timed between small ones.
+        counts = [*[10_000] * 5, 100_000, *[10_000] * 5]
+        runs = [seconds_to_plan(build, count) for count in counts]
+        large, kernels = runs.pop(5)
+        small = sum(seconds for seconds, _ in runs) / len(runs)
         print(
             f"{build.__name__}: 10,000 operations in {small:.2f} s, 100,000 in {large:.2f} s "
             f"({kernels:,} kernels): {large / small:.1f} times as long"

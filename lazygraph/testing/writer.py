@@ -62,7 +62,7 @@ _FORMS = [
     ("{a}[{rows}]", 2),
     ("{a} - {a}[0]", 2),
     ("{a} - {b}.sum(1, np.int32, keepdims=True)", 2),
-    ("{a} @ {b}", 2),
+    ("{a}[:, :4] @ {b}[:4]", 2),  # shallow, since NumPy is slow at large products of integers
     ("({a}.view(np.uint8) + 1).view(np.int32)", 2),
 ]
 
