@@ -1,5 +1,7 @@
 """Layers and operators against plain float64 NumPy."""
 
+import runpy
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -100,6 +102,22 @@ def test_causal_attention_over_a_cache(device, precision, tolerance):
     assert attend.captures == 1
 
 
+def test_attention_with_a_length_and_an_offset_for_each_row(device):
+    q, k, v = draw(5, (3, 2, 2, 16), (3, 2, 70, 16), (3, 2, 70, 16))
+    lengths, offsets = np.array([70, 0, 33]), np.array([5, 0, 32])
+    real = np.arange(70) < lengths[:, None, None, None]
+    cache = [lg.asarray(np.where(real.mT, x, np.nan)) for x in (k, v)]
+    got = functional.scaled_dot_product_attention(
+        lg.asarray(q),
+        *cache,
+        is_causal=True,
+        lengths=lg.asarray(lengths),
+        offset=lg.asarray(offsets),
+    )
+    seen = np.array([np.tri(2, 70, offset, bool) for offset in offsets])[:, None]
+    assert_close(got, attention(q, k, v, real & seen))
+
+
 def test_masked_attention(device):
     q, k, v, bias = draw(1, (1, 2, 3, 16), (1, 2, 70, 16), (1, 2, 70, 16), (2, 3, 70))
     allowed = bias[0] > 0
@@ -141,20 +159,31 @@ def test_delta_rule_with_lengths(device, per_channel):
         assert_close(held, final)
 
 
-@pytest.mark.parametrize("case", ["random", "fast decay", "no decay", "one token repeated"])
+@pytest.mark.parametrize(
+    "case",
+    ["random", "fast decay", "no decay", "one token repeated", "growth", "by channel", "lengths"],
+)
 def test_chunked_delta_rule_equals_the_recurrence(case):
     """Chunks run only on matrix fragments, which are emulated where there are none."""
     device = open_device("fragments")
     q, k, v, g, beta, state = draw(
         4, *[(1, 65, 1, 32)] * 2, (1, 65, 2, 20), *[(1, 65, 2)] * 2, (1, 2, 32, 20)
     )
-    g = {"fast decay": g * 0 - 3, "no decay": g * 0}.get(case, -abs(g) / 10)
+    g = {"fast decay": g * 0 - 3, "no decay": g * 0, "growth": abs(g) / 50}.get(case, -abs(g) / 10)
+    g = g[..., None] * abs(k) * 20 if case == "by channel" else g
     q, k, v = (np.repeat(x[:, :1], 65, 1) if case == "one token repeated" else x for x in (q, k, v))
     inputs = [q, k, v, g, 1 / (1 + np.exp(-beta))]
     for length in (1, 63, 65):
         time, held = lg.variable("time", 1, 65).bind(length), lg.asarray(state, device=device)
         tensors = [lg.asarray(x, device=device)[:, :time] for x in inputs]
-        got = functional.gated_delta_rule(*tensors, held, normalize=True, precision="bf16")
+        lengths = lg.asarray([length], device=device) if case == "lengths" else None
+        if lengths is not None:
+            tensors = [lg.asarray(x, device=device) for x in inputs]
+            for tensor in tensors:
+                tensor[:, time:] = np.nan
+        got = functional.gated_delta_rule(
+            *tensors, held, lengths=lengths, normalize=True, precision="bf16"
+        )[:, :length]
         assert "delta_chunk_scan" in [kernel.name for kernel in lg.plan(got).kernels]
         parts, final = [x[:, :length] for x in inputs], state.astype(float)
         parts[:2] = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in parts[:2])
@@ -186,6 +215,17 @@ def test_delta_net_chunks_equal_steps(layer):
             )
         for got, expected in zip([np.concatenate(outputs, 1), *state], wanted):
             assert_close(got, expected)
+
+
+def test_padding_changes_no_state(layer):
+    (x,) = draw(6, (3, 9, 32))
+    lengths, state = [9, 2, 5], layer.initial_state(3)
+    padded = np.where(np.arange(9)[:, None] < np.array(lengths)[:, None, None], x, np.nan)
+    out = layer(lg.asarray(padded), state, lg.asarray(lengths))
+    for row, length in enumerate(lengths):
+        got = out[row, :length], state.conv[row], state.recurrent[row]
+        for part, expected in zip(got, delta_net(layer, x[row : row + 1, :length])):
+            assert_close(part, expected[0])
 
 
 @pytest.mark.parametrize("evaluated", [False, True])
@@ -246,3 +286,10 @@ def test_random_numbers_are_seeded_and_fresh_under_jit(device):
     assert all(np.array_equal(lg.random.normal(100_000, 1, 2).numpy(), drawn) for drawn in first)
     assert abs(np.corrcoef(first) - np.eye(4)).max() < 0.02
     np.testing.assert_allclose(np.quantile(first, [0.02275, 0.5, 0.84134]), [-3, 1, 3], atol=0.04)
+
+
+@pytest.mark.usefixtures("device")
+def test_a_batch_equals_its_rows_decoded_alone():
+    runpy.run_path(
+        str(Path(__file__).parents[1] / "examples" / "batched_decode.py"), run_name="__main__"
+    )

@@ -22,6 +22,7 @@ def attention(
     k: Any,
     v: Any,
     mask: Any,
+    lengths: Any,
     offset: Any,
     scale: float,
     blocks: tuple[int, int],
@@ -37,8 +38,9 @@ def attention(
     t, head = rows // group, shared * group + rows % group
     depth, columns = lang.span(q.shape[3]), lang.span(v.shape[3])
 
-    start, stop = 0, k.shape[2]
+    start, stop = 0, k.shape[2] if lengths is None else lang.minimum(lengths[b], k.shape[2])
     if offset is not None:
+        offset = offset[b] if isinstance(offset, lang.Reference) else offset
         last = (rows.start + height - 1) // group
         stop = lang.minimum(stop, last + offset + 1)
     if parts > 1:
@@ -94,13 +96,15 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    lengths: lg.Tensor | None = None,
     offset: Any = 0,
     precision: Any = None,
 ) -> lg.Tensor:
     """As in PyTorch, on `[batch, heads, time, dim]`. Either length may be a run-time value.
 
     With `is_causal`, query `i` sees the keys up to `i + offset`, so `offset` is the number of keys
-    that a cache held before. A query that sees no key gives zeros.
+    that a cache held before; it may be a tensor with one for each row of the batch. Row `b` has
+    only `lengths[b]` keys. A query that sees no key gives zeros.
     """
     name = "scaled_dot_product_attention"
     if not query.ndim == key.ndim == value.ndim == 4:
@@ -115,6 +119,9 @@ def scaled_dot_product_attention(
             f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not match"
             + ("" if enable_gqa or not fits else "; grouped heads need enable_gqa=True")
         )
+    for label, rows in (("lengths", lengths), ("offset", offset)):
+        if isinstance(rows, lg.Tensor) and rows.shape != (batch,):
+            raise ValueError(f"{name}: {label} should have shape {(batch,)}, not {rows.shape}")
     dtype = lg.result_type(query, key, value, 0.0)
     operand, tiles = operand_type(name, precision, dtype), query.device.target.tiles
     blocks = tiles.attention_half if operand in dtypes.HALVES else tiles.attention
@@ -136,6 +143,7 @@ def scaled_dot_product_attention(
         key,
         value,
         attn_mask,
+        lengths,
         offset if is_causal else None,
         depth**-0.5 if scale is None else scale,
         blocks,

@@ -23,7 +23,7 @@ _LEAST_G = -100.0  # whose exponential is zero already; less would only cost the
 
 
 class _Terms(NamedTuple):
-    """Each is `[batch, heads, time, ...]`, but `decay` has one number for each chunk."""
+    """Each is `[batch, heads, time, ...]`; `decay` has a row for each chunk, not each token."""
 
     w: Any
     u: Any
@@ -50,19 +50,27 @@ def delta_chunk_terms(
         tile = source[b, at, head // (heads // k.shape[2]), depth].astype(lg.float32)
         return unit(tile, depth) if normalize else tile
 
-    steps = lang.maximum(g[b, i, head].astype(lg.float32), _LEAST_G)
-    running, last = lang.cumsum(steps, i), lang.sum(steps)
+    channels = [depth] * (g.ndim - 3)
+    steps = lang.maximum(g[b, i, head, *channels].astype(lg.float32), _LEAST_G)
+    running, last = lang.cumsum(steps, i), lang.sum(steps, i)
     earlier = lang.take(running, i, j)
-    fade = lang.exp(lang.where(j <= i, running - earlier, -math.inf))
     query, key, other = vectors(q, i) * scale, vectors(k, i), vectors(k, j)
     others = other.astype(half)
-    out.scores[b, head, i, j - j.start] = lang.dot(query.astype(half), others) * fade
+
+    def faded(rows: lang.Tile) -> lang.Tile:
+        """`rows Kᵀ` times M, which stays inside the sum if each channel has its own."""
+        fade = lang.exp(lang.where(j <= i, running - earlier, -math.inf))
+        if channels:
+            return lang.sum(rows * other * fade, depth)
+        return lang.dot(rows.astype(half), others) * fade
+
+    out.scores[b, head, i, j - j.start] = faded(query)
     out.queries[b, head, i, depth] = query * lang.exp(running)
     out.keys[b, head, i, depth] = key * lang.exp(last - running)
-    out.decay[b, head, i.start // size] = lang.exp(last)
+    out.decay[b, head, i.start // size, *channels] = lang.exp(last)
 
     # Forward substitution: a series for the inverse would lose accuracy on repeated tokens.
-    lower = lang.where(j < i, lang.dot(key.astype(half), others) * fade * beta[b, i, head], 0)
+    lower = lang.where(j < i, faded(key) * beta[b, i, head], 0)
     inverse = lang.carry(lang.where(i - j == 0, 1.0, 0.0))
     for row in lang.range(i.start, lang.minimum(i.start + size, time) - 1):
         inverse.set(lang.fma(-lang.take(lower, j, row), lang.take(inverse, i, row), inverse))
@@ -83,7 +91,7 @@ def delta_chunk_scan(out: Any, state: Any, terms: tuple[Any, ...], width: int) -
         fresh = lang.dot(w[b, head, j, depth], held, u[b, head, j, columns]).astype(w.dtype)
         recalled = lang.dot(queries[b, head, i, depth], held)
         out[b, i, head, columns] = lang.dot(scores[b, head, i, j - j.start], fresh, recalled)
-        kept = memory * decay[b, head, j.start // size]
+        kept = memory * decay[b, head, j.start // size, *[depth] * (decay.ndim - 3)]
         memory.set(lang.dot(keys[b, head, j, depth], fresh, kept))
     state[b, head, depth, columns] = memory
 
@@ -103,7 +111,8 @@ def in_chunks(
     def empty(last: int) -> lg.Tensor:
         return lg.empty((batch, heads, time, last), operand, out.device)
 
-    decay = lg.empty((batch, heads, ceil_div(time, size)), lg.float32, out.device)
+    channels = inputs[3].shape[3:]
+    decay = lg.empty((batch, heads, ceil_div(time, size), *channels), lg.float32, out.device)
     terms = tuple(_Terms(empty(dk), empty(dv), empty(dk), empty(dk), empty(size), decay))
     delta_chunk_terms(terms, *inputs, scale, normalize)
     delta_chunk_scan(out, state, terms, width)

@@ -59,20 +59,22 @@ class GatedDeltaNet(Module):
         )
         return DeltaNetState(*(lg.zeros(shape, device=self.dt_bias.device) for shape in shapes))
 
-    def forward(self, x: lg.Tensor, state: DeltaNetState | None = None) -> lg.Tensor:
-        """Continues from `state`, and updates it in place."""
+    def forward(
+        self, x: lg.Tensor, state: DeltaNetState | None = None, lengths: lg.Tensor | None = None
+    ) -> lg.Tensor:
+        """Continues from `state`, and updates it in place. Row `b` has `lengths[b]` tokens."""
         if x.ndim != 3:
             raise ValueError(f"GatedDeltaNet: expected [batch, time, hidden_size], got {x.shape}")
         (batch, time, _), heads = x.shape, self.key_heads
         conv, recurrent = state or self.initial_state(batch)
-        mixed = silu(self.conv1d(self.in_proj_qkv(x), conv))
+        mixed = silu(self.conv1d(self.in_proj_qkv(x), conv, lengths))
         q, k, v = lg.split(mixed, [heads * self.key_dim, 2 * heads * self.key_dim], axis=-1)
         q, k = (part.reshape(batch, time, heads, self.key_dim) for part in (q, k))
         v = v.reshape(batch, time, self.value_heads, self.value_dim)
         g = -lg.exp(self.A_log.astype(lg.float32)) * softplus(self.in_proj_a(x) + self.dt_bias)
         beta = sigmoid(self.in_proj_b(x))
         out = gated_delta_rule(
-            q, k, v, g, beta, recurrent, normalize=True, precision=self.precision
+            q, k, v, g, beta, recurrent, lengths=lengths, normalize=True, precision=self.precision
         )
         gated = self.norm(out) * silu(self.in_proj_z(x).reshape(out.shape))
         return self.out_proj(gated.reshape(batch, time, -1))

@@ -38,7 +38,7 @@ def delta_rule(
     def load(source: Any, *index: Any) -> lang.Tile:
         return source[(b, t, *index)].astype(state.dtype)
 
-    for t in lang.range(time if lengths is None else lengths[b]):
+    for t in lang.range(time if lengths is None else lang.minimum(lengths[b], time)):
         key, keep = load(k, shared, rows), load(decay, head, *[rows] * (decay.ndim - 3))
         query = load(q, shared, rows)
         if normalize:
@@ -52,6 +52,12 @@ def delta_rule(
         memory.set(lang.fma(key, correction, memory * keep))
         out[b, t, head, columns] = lang.sum(memory * query, rows) * scale
     state[b, head, rows, columns] = memory
+
+
+def _zero_from(lengths: lg.Tensor, x: lg.Tensor) -> lg.Tensor:
+    """A token of zeros leaves the state as it is."""
+    real = lg.arange(x.shape[1], device=x.device) < lengths[:, None]
+    return lg.where(real[(..., *[None] * (x.ndim - 2))], x, 0)
 
 
 def gated_delta_rule(
@@ -103,9 +109,10 @@ def gated_delta_rule(
     out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
     scale, tiles = dk**-0.5 if scale is None else scale, v.device.target.tiles
     operand = operand_type(name, precision, lg.result_type(q, k, v, 0.0))
-    usual = lengths is None and g.ndim == 3 and state.dtype == lg.float32 and max(dk, dv) <= 256
+    usual = state.dtype == lg.float32 and max(dk, dv) <= 256
     if usual and operand in dtypes.HALVES and 0 < tiles.delta_chunk[0] <= greatest(unwrap(time)):
-        in_chunks(out, state, [q, k, v, g, beta], scale, normalize, operand)
+        inputs = [x if lengths is None else _zero_from(lengths, x) for x in (q, k, v, g, beta)]
+        in_chunks(out, state, inputs, scale, normalize, operand)
     else:
         decay = lg.exp(g.astype(state.dtype, copy=False))
         delta_rule(out, state, q, k, v, decay, beta, lengths, scale, normalize, tiles.delta_columns)

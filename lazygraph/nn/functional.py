@@ -68,11 +68,17 @@ def linear(
 
 
 def causal_conv1d(
-    x: lg.Tensor, weight: lg.Tensor, bias: lg.Tensor | None = None, state: lg.Tensor | None = None
+    x: lg.Tensor,
+    weight: lg.Tensor,
+    bias: lg.Tensor | None = None,
+    state: lg.Tensor | None = None,
+    *,
+    lengths: lg.Tensor | None = None,
 ) -> lg.Tensor:
     """Depthwise, of `x[batch, time, channels]` by `weight[channels, width]`.
 
     `state[batch, width - 1, channels]` holds the inputs before these, and is updated in place.
+    Row `b` has only `lengths[b]` steps: the rest leave its state alone.
     """
     if x.ndim != 3 or weight.ndim != 2 or weight.shape[0] != x.shape[2]:
         raise ValueError(
@@ -86,6 +92,9 @@ def causal_conv1d(
     window = lg.concat([lg.zeros(past, x.dtype, x.device) if state is None else state, x], axis=1)
     taps = [_wide(window[:, tap : tap + time]) * weight[:, tap] for tap in range(width)]
     total = sum(taps[1:], taps[0] if bias is None else taps[0] + bias)
-    if state is not None:
+    if state is not None and lengths is None:
         state.assign(window[:, time:])
+    elif state is not None and lengths is not None:
+        rows, taken = (lg.arange(count, device=x.device) for count in past[:2])
+        state.assign(window[rows[:, None], lengths.clip(0, time)[:, None] + taken])
     return _like(total, x)

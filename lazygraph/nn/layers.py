@@ -78,5 +78,7 @@ class CausalConv1d(Module):
         self.weight = _initial((channels, 1, kernel_size), kernel_size, device, dtype)
         self.bias = _initial((channels,), kernel_size, device, dtype) if bias else None
 
-    def forward(self, x: lg.Tensor, state: lg.Tensor | None = None) -> lg.Tensor:
-        return functional.causal_conv1d(x, self.weight[:, 0], self.bias, state)
+    def forward(
+        self, x: lg.Tensor, state: lg.Tensor | None = None, lengths: lg.Tensor | None = None
+    ) -> lg.Tensor:
+        return functional.causal_conv1d(x, self.weight[:, 0], self.bias, state, lengths=lengths)

@@ -1,0 +1,47 @@
+"""The gated delta rule on the CPU, beside transformers' PyTorch form, in float32 and in one run."""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+import lazygraph as lg
+from lazygraph.nn.functional import gated_delta_rule
+from lazygraph.runtime.pool import default_threads
+
+TOKENS, HEADS, DIM = 3072, 16, 128
+
+
+def median_seconds(action):
+    times = []
+    for _ in range(7):
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def main():
+    torch.set_num_threads(default_threads())
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal((1, TOKENS, HEADS, DIM), np.float32) for _ in range(3)]
+    arrays += [random.random((1, TOKENS, HEADS), np.float32) * scale for scale in (-0.1, 1)]
+    mine, peers = [lg.asarray(a, device="cpu") for a in arrays], list(map(torch.from_numpy, arrays))
+    compiled = lg.jit(gated_delta_rule)
+
+    def ours():
+        return compiled(*mine, normalize=True)
+
+    @torch.no_grad()
+    def theirs():
+        return torch_chunk_gated_delta_rule(*peers, use_qk_l2norm_in_kernel=True)[0]
+
+    np.testing.assert_allclose(ours().numpy(), theirs().numpy(), atol=1e-5)
+    a, b = median_seconds(ours), median_seconds(theirs)
+    print(f"lazygraph {a * 1e3:.1f} ms, transformers {b * 1e3:.1f} ms: {b / a:.1f} times as fast")
+
+
+if __name__ == "__main__":
+    main()
