@@ -126,3 +126,30 @@ def test_a_second_process_compiles_nothing(tmp_path):
 def test_memory_caches_drop_the_least_recent():
     cache = Recent(2)
     assert [cache.get(key, lambda n=n: n) for n, key in enumerate("abacab")] == [0, 1, 0, 3, 0, 5]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
+def test_code_loads_in_a_fragmented_address_space():
+    """The only free pages near the top are single ones, gigabytes apart."""
+    code = """
+import ctypes, mmap
+from lazygraph.codegen.llvm.machine import Machine, link
+image = Machine.host().compile('''
+@table = private constant [2 x i64] [i64 7, i64 9]
+define i64 @pick(i64 %at) {
+  %place = getelementptr i64, ptr @table, i64 %at
+  %value = load volatile i64, ptr %place
+  ret i64 %value
+}''')
+libc, page, apart, held = ctypes.CDLL(None), ctypes.c_size_t(mmap.PAGESIZE), 5 << 30, []
+libc.mmap.restype = ctypes.c_void_p
+for _ in range(10):
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    start = libc.mmap(None, ctypes.c_size_t(4 * apart), 0, flags, -1, ctypes.c_long(0))
+    held += [mmap.mmap(-1, mmap.PAGESIZE) for _ in range(2000)]
+    for hole in (1, 2, 3):
+        libc.munmap(ctypes.c_void_p(start + hole * apart), page)
+    library = link(image, "pick")
+    print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library["pick"])(1))
+"""
+    assert python(code) == ["9"] * 10

@@ -24,7 +24,9 @@ def _initialize() -> None:
 @cache
 def _linker() -> Any:
     _initialize()
-    return llvm.create_lljit_compiler()
+    # JITLink keeps code and its constants together. The older linker maps them apart, and in a
+    # fragmented address space too far apart for 32-bit offsets.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @dataclass(frozen=True)
