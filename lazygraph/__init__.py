@@ -115,6 +115,7 @@ from .tensor.manipulation import (
 )
 from .tensor.plan import plan
 from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from .tensor.scan import scan
 
 __version__ = "0.1.0"
 newaxis = None
@@ -223,6 +224,7 @@ __all__ = [
     "reshape",
     "result_type",
     "round",
+    "scan",
     "sign",
     "sin",
     "split",
