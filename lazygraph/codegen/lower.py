@@ -25,12 +25,13 @@ from ..lang.program import (
 from ..lang.target import Target
 from .barriers import Barriers
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
-from .layout import Layout, Layouts
+from .layout import Layouts
 from .multiply import lower_product
 from .pipeline import Pipeline
 from .placement import is_injective, place, taken_from
 from .products import Product, Stage, choose_products
 from .reduce import across_lanes, lower_reduce
+from .spread import Layout
 from .sweeps import Home, Point, Sweeper
 
 

@@ -7,8 +7,8 @@ from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
 from . import arithmetic
 from .emitter import Access, Register, Space
-from .layout import FRAGMENT, WARP
 from .products import Method, Product, plain_load
+from .spread import FRAGMENT, WARP
 from .sweeps import Home, Point, Sweeper
 
 _PREFETCH_BYTES = 4096
@@ -68,45 +68,36 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
     layout = sweeper.layouts.of_sweep[product]
     down, across = layout[rows], layout[columns]
     totals = home if home.by_register else sweeper.allocate(product, private=True)
-    with sweeper.sweep(layout) as point:
-        sweeper.store(
-            sweeper.tile_access(product, point, totals), sweeper.value(product.initial, point)
-        )
-
     lefts = emitter.allocate(Space.PRIVATE, dtypes.uint32, down.repeats * 2)
 
-    def left_word(number: Int) -> Access:
-        return sweeper.access(lefts, dtypes.uint32, number, Point())
+    def total(point: Point) -> Access:
+        return sweeper.tile_access(product, point, totals)
 
+    def left(m: Int) -> list[Access]:
+        return [sweeper.access(lefts, dtypes.uint32, m * 4 + word, Point()) for word in range(4)]
+
+    def multiply(m: Int, n: Int, right: list[Register]) -> None:
+        """One instruction, which leaves a thread two rows of two columns."""
+        rows_held = [Point().moved(rows, 0, m * 2 + i) for i in range(2)]
+        places = [total(row.moved(columns, 0, n * 2 + j)) for row in rows_held for j in range(2)]
+        a, before = ([emitter.load(place) for place in group] for group in (left(m), places))
+        for place, after in zip(places, emitter.mma(product.left.dtype, a, right, before)):
+            emitter.store(place, after)
+
+    with sweeper.sweep(layout) as point:
+        sweeper.store(total(point), sweeper.value(product.initial, point))
     with sweeper.loop(ceil_div(depth.extent, FRAGMENT), unroll=True) as k:
         with sweeper.loop(down.repeats // 2, unroll=True) as m:
-            for number, word in enumerate(_fragments(sweeper, product, 0, m, k)):
-                emitter.store(left_word(m * 4 + number), word)
+            for place, word in zip(left(m), _fragments(sweeper, product, 0, m, k)):
+                emitter.store(place, word)
         with sweeper.loop(across.repeats // 2, unroll=True) as n:
-            b = _fragments(sweeper, product, 1, n, k)
+            right = _fragments(sweeper, product, 1, n, k)
             with sweeper.loop(down.repeats // 2, unroll=True) as m:
-                a = [emitter.load(left_word(m * 4 + number)) for number in range(4)]
-                for half in range(2):
-                    places = [
-                        sweeper.tile_access(
-                            product,
-                            Point()
-                            .moved(rows, 0, m * 2 + i)
-                            .moved(columns, 0, n * 4 + half * 2 + j),
-                            totals,
-                        )
-                        for i in range(2)
-                        for j in range(2)
-                    ]
-                    before = [emitter.load(place) for place in places]
-                    after = emitter.mma(product.left.dtype, a, b[2 * half :][:2], before)
-                    for place, total in zip(places, after):
-                        emitter.store(place, total)
-
+                multiply(m, n * 2, right[:2])
+                multiply(m, n * 2 + 1, right[2:])
     if totals is not home:
         with sweeper.sweep(layout) as point:
-            total = emitter.load(sweeper.tile_access(product, point, totals))
-            sweeper.store(sweeper.tile_access(product, point, home), total)
+            sweeper.store(sweeper.tile_access(product, point, home), emitter.load(total(point)))
 
 
 def _fragments(sweeper: Sweeper, product: Product, side: int, tile: Int, k: Int) -> list[Register]:

@@ -14,7 +14,7 @@ from ..lang.program import Apply, Reduce, Value
 from . import arithmetic
 from .barriers import Barriers
 from .emitter import Register, Space
-from .layout import WARP, Layout, project
+from .spread import WARP, Layout, project
 from .sweeps import Home, Point, Sweeper
 
 

@@ -37,7 +37,8 @@ from ..lang.program import (
 )
 from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
-from .layout import Layout, Layouts, Spread
+from .layout import Layouts
+from .spread import Layout, Spread
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
 _MAX_PRIVATE_BYTES = 2 << 20  # of a group: PoCL puts them on a stack, and crashes if they overflow

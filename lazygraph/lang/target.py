@@ -19,7 +19,6 @@ class Tiles:
     attention_half: tuple[int, int]
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
-    accumulators: int = 128  # that a thread holds, beyond which a group has twice the threads
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
 
 

@@ -16,7 +16,7 @@ from ...ir.dtypes import DType, bool_, float32, int32, int64, uint16, uint32
 from ...ir.scalar import Math
 from .. import arithmetic
 from ..emitter import Access, Array, Code, GroupEmitter, Register, Space
-from ..layout import WARP
+from ..spread import WARP
 from .wrappers import launched
 
 _OPERATORS = {

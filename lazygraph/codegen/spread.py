@@ -1,0 +1,105 @@
+"""What a layout is, and the three families of them: vectorised, coalesced and fragments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..ir.integers import Int, ceil_div, round_up
+from ..lang.program import Axes, Axis
+
+WARP = 32
+FRAGMENT = 16  # a matrix instruction's rows and depth, and the columns of two of them
+
+
+@dataclass(frozen=True)
+class Digit:
+    """Some bits of a thread's number."""
+
+    size: int = 1
+    stride: int = 1
+
+    @staticmethod
+    def of(size: int, stride: int) -> Digit:
+        return Digit(size, stride if size > 1 else 1)
+
+    def read(self, thread: Int) -> Int:
+        return thread // self.stride % self.size
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Position `lane + run * (near + near.size * (repeat + repeats * far))` along one axis.
+
+    A thread holds `repeats` runs of consecutive positions. `near` and `far` tell threads apart.
+    """
+
+    repeats: int
+    run: int = 1
+    near: Digit = Digit()
+    far: Digit = Digit()
+
+    @staticmethod
+    def covering(extent: int, run: int = 1, near: Digit = Digit(), far: Digit = Digit()) -> Spread:
+        return Spread(ceil_div(extent, run * near.size * far.size), run, near, far)
+
+    @property
+    def coverage(self) -> int:
+        return self.run * self.near.size * self.repeats * self.far.size
+
+    def offset(self, thread: Int, repeat: Int) -> Int:
+        runs = (
+            self.near.read(thread)
+            + (self.far.read(thread) * self.repeats + repeat) * self.near.size
+        )
+        return runs * self.run
+
+
+Layout = dict[Axis, Spread]  # the innermost axis is last, and only it has runs
+
+
+def project(layout: Layout, axes: Axes) -> Layout:
+    return {axis: spread for axis, spread in layout.items() if axis in axes}
+
+
+def power_of_two(value: int) -> int:
+    """The least that is not below the value."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def vectorised(order: Axes, vector: int, vectors: int) -> Layout:
+    """For one thread: runs of several registers, which hide latency without any unrolling."""
+    minor = order[-1]
+    run = min(vector * vectors, power_of_two(minor.extent))
+    tolerable = round_up(minor.extent, vector) * 9 // 8
+    while run > vector and round_up(minor.extent, run) > tolerable:
+        run //= 2
+    return {axis: Spread.covering(axis.extent, run if axis is minor else 1) for axis in order}
+
+
+def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WARP) -> Layout:
+    """Neighbouring threads take neighbouring runs, then other rows, then the rest of the row."""
+    minor = next(reversed(extents))
+    runs = ceil_div(extents[minor], run)
+    near, used = {}, 1
+    for axis, extent in reversed(extents.items()):
+        wanted = min(widest, runs) if axis is minor else extent
+        near[axis] = Digit.of(min(power_of_two(wanted), threads // used), used)
+        used *= near[axis].size
+    far = Digit.of(min(threads // used, power_of_two(ceil_div(runs, near[minor].size))), used)
+    layout = {axis: Spread.covering(extent, 1, near[axis]) for axis, extent in extents.items()}
+    return layout | {minor: Spread.covering(extents[minor], run, near[minor], far)}
+
+
+def fragment_columns(extent: int, warps: Digit) -> Spread:
+    return Spread.covering(round_up(extent, FRAGMENT * warps.size), 2, Digit(4, 1), warps)
+
+
+def fragments(rows: Axis, columns: Axis, warps: int, most_down: int) -> Layout:
+    """As a matrix instruction leaves its result. Warps go down the rows, and then across."""
+    down = min(most_down, power_of_two(ceil_div(rows.extent, FRAGMENT)))
+    across = min(warps // down, power_of_two(ceil_div(columns.extent, FRAGMENT)))
+    height = round_up(rows.extent, FRAGMENT * down)
+    return {
+        rows: Spread.covering(height, 1, Digit(8, 4), Digit.of(down, WARP)),
+        columns: fragment_columns(columns.extent, Digit.of(across, WARP * down)),
+    }
