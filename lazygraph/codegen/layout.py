@@ -71,8 +71,8 @@ class Layouts:
         for axes in sorted(groups, key=lambda axes: (-len(axes), -volume(tuple(axes)))):
             same = [layout for layout in settled if axes == layout.keys()]
             wider = [layout for layout in settled if self.threads > 1 and axes < layout.keys()]
-            known = (project(layout, tuple(axes)) for layout in same + wider)
-            settled.append(next(known, None) or self._for_accesses(groups[axes]))
+            known = [project(layout, tuple(axes)) for layout in same + wider]
+            settled.append(known[0] if known else self._for_accesses(groups[axes]))
             chosen |= dict.fromkeys(groups[axes], settled[-1])
         return chosen
 
