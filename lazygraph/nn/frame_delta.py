@@ -1,0 +1,321 @@
+"""The frame-wise delta rule: linear attention whose state takes in a whole frame at once.
+
+What a frame does to the state depends on its tokens only through two small matrices,
+
+    M = g (M - erase M) + write,    where erase = Kᵀ beta K and write = Kᵀ beta V.
+
+So there are three phases: these summaries, for all frames in parallel; a scan, with one step for
+each frame; and the outputs, again in parallel. The denominator's state z obeys the same rule with
+one column of ones for V, so the first two kernels serve it too.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+import lazygraph as lg
+
+from .. import lang
+from ..ir import dtypes
+from ..ir.dtypes import DType
+
+_NAME = "frame_delta_rule"
+_OPERANDS = {"bf16": lg.bfloat16, "tf32": lg.float32, "f32": lg.float32}
+
+
+class FrameFeatures(NamedTuple):
+    """Turns q or k into `x = relu(given * inverse_norm * weight) * scale`, as it is loaded.
+
+    The denominator uses x. The numerator uses its rotary form, `x[d] cos[d] + x[d ^ 1] sin[d]`, so
+    the rotation's signs belong in `sin`.
+    """
+
+    inverse_norm: Any  # [batch, frames, tokens]
+    weight: Any  # [heads, dk]
+    cos: Any  # [frames, tokens, dk]
+    sin: Any
+    scale: float = 1.0
+
+
+class _Precision(NamedTuple):
+    operand: DType
+    tf32: bool
+
+    @property
+    def wide(self) -> DType:
+        return dtypes.accumulator(self.operand)
+
+    def round(self, tile: lang.Tile) -> lang.Tile:
+        tile = tile.astype(self.operand)
+        if not self.tf32:
+            return tile
+        # To nearest, on the 13 bits that go. A NaN is left alone: its bits could carry into a zero.
+        rounded = ((tile.bitcast(lg.int32) + (1 << 12)) & -(1 << 13)).bitcast(lg.float32)
+        return lang.where(tile == tile, rounded, tile)
+
+    def dot(self, left: lang.Tile, right: lang.Tile, initial: lang.Tile) -> lang.Tile:
+        return lang.dot(self.round(left), self.round(right), initial)
+
+
+def _vectors(
+    source: Any, features: FrameFeatures | None, at: tuple[lang.Index, ...], dtype: DType
+) -> tuple[lang.Tile, lang.Tile]:
+    """A tile of queries or keys as the numerator uses it, and as the denominator does."""
+    b, frame, tokens, head, depth = at
+    x = source[at].astype(dtype)
+    if features is None:
+        return x, x
+    x = x * features.inverse_norm[b, frame, tokens] * features.weight[head, depth]
+    x = lang.maximum(x.astype(dtype), 0) * features.scale
+    partner = lang.take(x, depth, depth + 1 - depth % 2 * 2)
+    rotated = x * features.cos[frame, tokens, depth] + partner * features.sin[frame, tokens, depth]
+    return rotated.astype(dtype), x
+
+
+@lg.kernel
+def frame_summaries(
+    erase: Any,
+    write: Any,
+    k: Any,
+    v: Any,
+    beta: Any,
+    features: FrameFeatures | None,
+    precision: _Precision,
+    blocks: tuple[int, int],
+) -> None:
+    """A task sums a block of rows over one frame. Without `v`, these are the denominator's."""
+    (batch, frames, size, heads, dk), (height, step), wide = k.shape, blocks, precision.wide
+    b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
+    rows, depth, columns = lang.tile(dk, height), lang.span(dk), lang.span(write.shape[4])
+    erased = lang.carry(0, rows, depth, dtype=wide)
+    written = lang.carry(0, *([rows] if v is None else [rows, columns]), dtype=wide)
+    for tokens in lang.tiles(size, block=step):
+        rotated, plain = _vectors(k, features, (b, frame, tokens, head, depth), wide)
+        keys = plain if v is None else rotated
+        weighted = lang.take(keys, depth, rows) * beta[b, frame, tokens, head].astype(wide)
+        erased.set(precision.dot(weighted, keys, erased))
+        if v is None:
+            written += lang.sum(weighted, tokens)
+        else:
+            written.set(precision.dot(weighted, v[b, frame, tokens, head, columns], written))
+    erase[b, frame, head, rows, depth] = erased
+    write[b, frame, head, rows, columns] = written
+
+
+@lg.kernel
+def frame_scan(
+    history: Any,
+    other: Any,
+    state: Any,
+    erase: Any,
+    write: Any,
+    g: Any,
+    reverse: bool,
+    precision: _Precision,
+    blocks: tuple[int, int],
+) -> None:
+    """The state's columns are independent, so a task keeps a block of them for all the frames.
+
+    `history` gets the state that each frame reads, plus the `other` direction's if there is one.
+    """
+    (batch, frames, heads, dk, dv), (width, step), wide = write.shape, blocks, precision.wide
+    b, head = lang.task(batch), lang.task(heads)
+    rows, columns = lang.span(dk), lang.tile(dv, width)
+    initial = 0 if state is None else state[b, head, rows, columns]
+    memory = lang.carry(initial, rows, columns, dtype=wide)
+
+    def record(*at: lang.Index) -> None:
+        history[at] = memory if other is None else memory + other[at]
+
+    for trip in lang.range(frames):
+        frame = frames - 1 - trip if reverse else trip
+        at = (b, frame, head, rows, columns)
+        if reverse:  # a frame sees itself only in the forward scan
+            record(*at)
+        # In blocks, since all of `erase` may not fit in local memory.
+        erased, held = lang.carry(0, rows, columns, dtype=wide), memory.astype(precision.operand)
+        for depth in lang.tiles(dk, block=step):
+            part = lang.take(held, rows, depth)
+            erased.set(precision.dot(erase[b, frame, head, rows, depth], part, erased))
+        memory.set((memory - erased) * g[b, frame, head].astype(wide) + write[at])
+        if not reverse:
+            record(*at)
+    if state is not None:
+        state[b, head, rows, columns] = memory
+
+
+@lg.kernel
+def frame_outputs(
+    out: Any,
+    denominator: Any,
+    q: Any,
+    m: Any,
+    z: Any,
+    features: FrameFeatures | None,
+    precision: _Precision,
+    blocks: tuple[int, int, int],
+) -> None:
+    """Given `z`, it stores the `denominator`, or divides by it if there is nowhere to store it."""
+    (batch, frames, size, heads, dv), (height, width, step) = out.shape, blocks
+    b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
+    tokens, columns = lang.tile(size, height), lang.tile(dv, width)
+    mixed = lang.carry(0, tokens, columns, dtype=precision.wide)
+    total = lang.carry(0, tokens, dtype=precision.wide)
+    for depth in lang.tiles(q.shape[4], block=step):
+        rotated, plain = _vectors(q, features, (b, frame, tokens, head, depth), precision.wide)
+        mixed.set(precision.dot(rotated, m[b, frame, head, depth, columns], mixed))
+        if z is not None:
+            total += lang.sum(plain * z[b, frame, head, depth, 0], depth)
+    divides = z is not None and denominator is None
+    out[b, frame, tokens, head, columns] = mixed * (1 / (total + 1e-6)) if divides else mixed
+    if denominator is not None:
+        with lang.when(columns.start < 1):  # every block of columns has worked it out
+            denominator[b, frame, tokens, head] = total
+
+
+class _Scan(NamedTuple):
+    g: lg.Tensor
+    beta: lg.Tensor
+    reverse: bool
+
+
+def _product_blocks(x: lg.Tensor, precision: _Precision) -> tuple[int, int, int]:
+    tiles = x.device.target.tiles
+    return tiles.matmul_half if precision.operand in dtypes.HALVES else tiles.matmul
+
+
+def _history(
+    k: lg.Tensor,
+    v: lg.Tensor | None,
+    state: lg.Tensor | None,
+    scans: list[_Scan],
+    features: FrameFeatures | None,
+    precision: _Precision,
+) -> lg.Tensor:
+    """The M that each frame's queries read, or without `v` the z."""
+    (batch, frames, _, heads, dk), dv = k.shape, 1 if v is None else v.shape[4]
+    tiles, (height, _, step) = k.device.target.tiles, _product_blocks(k, precision)
+    _, keys = tiles.attention_half if precision.operand in dtypes.HALVES else tiles.attention
+    width = max(tiles.delta_columns, tiles.delta_chunk[1])
+
+    def matrices(columns: int, dtype: DType) -> lg.Tensor:
+        return lg.empty((batch, frames, heads, dk, columns), dtype, k.device)
+
+    history: Any = None
+    for scan in scans:
+        if history is None or scan.beta is not scans[0].beta:
+            erase, write = matrices(dk, precision.operand), matrices(dv, precision.wide)
+            frame_summaries(erase, write, k, v, scan.beta, features, precision, (height, keys))
+        # Only what a product reads next is rounded; a sum still to be added to is not.
+        is_operand = v is not None and scan is scans[-1]
+        other, history = history, matrices(dv, precision.operand if is_operand else precision.wide)
+        held, blocks = None if scan.reverse else state, (width, step)
+        frame_scan(history, other, held, erase, write, scan.g, scan.reverse, precision, blocks)
+    return history
+
+
+def _check_choice(label: str, given: Any, *choices: Any) -> None:
+    if given not in choices:
+        known = ", ".join(map(repr, choices))
+        raise ValueError(f"{_NAME}: {label} must be one of {known}, got {given!r}")
+
+
+def _check_shape(label: str, tensor: Any, *shape: Any) -> None:
+    if not isinstance(tensor, lg.Tensor):
+        raise TypeError(f"{_NAME}: {label} must be a tensor, not {type(tensor).__name__}")
+    if tensor.shape != shape:
+        raise ValueError(f"{_NAME}: {label} should have shape {shape}, not {tensor.shape}")
+
+
+def _check_features(features: tuple[FrameFeatures, FrameFeatures], shape: tuple[Any, ...]) -> None:
+    batch, frames, size, heads, dk = shape
+    if len(features) != 2 or not all(isinstance(each, FrameFeatures) for each in features):
+        raise TypeError(f"{_NAME}: features must be a pair of FrameFeatures, for q and for k")
+    if dk % 2:
+        raise ValueError(f"{_NAME}: features rotate pairs of channels, but q and k have {dk}")
+    for label, each in zip("qk", features):
+        _check_shape(f"{label}'s inverse_norm", each.inverse_norm, batch, frames, size)
+        _check_shape(f"{label}'s weight", each.weight, heads, dk)
+        _check_shape(f"{label}'s cos", each.cos, frames, size, dk)
+        _check_shape(f"{label}'s sin", each.sin, frames, size, dk)
+
+
+def _states(
+    state: Any, has_z: bool, shape: tuple[Any, ...], dtype: DType
+) -> tuple[lg.Tensor | None, lg.Tensor | None]:
+    """M and z, the latter as a matrix of one column."""
+    if state is None:
+        return None, None
+    if has_z and not (isinstance(state, tuple | list) and len(state) == 2):
+        raise TypeError(f"{_NAME}: state must be the pair (M, z), unless output='numerator'")
+    parts = state if has_z else [state]
+    for label, part, sizes in zip("Mz", parts, (shape, shape[:-1])):
+        _check_shape(f"the state {label}", part, *sizes)
+        if part.dtype != dtype:
+            raise TypeError(f"{_NAME}: the state {label} must be {dtype}, not {part.dtype}")
+    return parts[0], parts[1][..., None] if has_z else None
+
+
+def frame_delta_rule(
+    q: lg.Tensor,
+    k: lg.Tensor,
+    v: lg.Tensor,
+    g: lg.Tensor,
+    beta: lg.Tensor,
+    state: lg.Tensor | tuple[lg.Tensor, lg.Tensor] | None = None,
+    *,
+    features: tuple[FrameFeatures, FrameFeatures] | None = None,
+    direction: Literal["forward", "reverse", "both"] = "both",
+    reverse_gates: tuple[lg.Tensor, lg.Tensor] | None = None,
+    output: Literal["quotient", "parts", "numerator"] = "quotient",
+    precision: Literal["bf16", "tf32", "f32"] | None = None,
+) -> Any:
+    """For each frame: `M = g (I - Kᵀ beta K) M + Kᵀ beta V;  out = q M / (q·z + 1e-6)`.
+
+    z follows M's rule with ones for V. q and k are `[batch, frames, tokens, heads, dk]`, and v and
+    the result end in dv instead. beta is `[batch, frames, tokens, heads]`. g is a factor, not a
+    logarithm, and is `[batch, frames, heads]`. `features` prepares q and k, in that order.
+
+    A frame reads the state after itself in the forward scan, that of the frames after it in the
+    reverse scan, or the sum of both. `reverse_gates` is a `(g, beta)` for the reverse scan alone.
+    The forward scan updates `state`, `(M[batch, heads, dk, dv], z[batch, heads, dk])`, in place.
+
+    `output="parts"` returns `(q M, q·z)`. With `"numerator"` there is no z, and `state` is just M.
+    `precision` is what the operands of matrix products are rounded to; by default the inputs' type.
+    """
+    _check_choice("direction", direction, "forward", "reverse", "both")
+    _check_choice("output", output, "quotient", "parts", "numerator")
+    _check_choice("precision", precision, *_OPERANDS, None)
+    if direction == "reverse" and state is not None:
+        raise ValueError(f"{_NAME}: only the forward scan has a state, but direction='reverse'")
+    if direction == "forward" and reverse_gates is not None:
+        raise ValueError(f"{_NAME}: reverse_gates need a reverse scan, but direction='forward'")
+    if not q.ndim == k.ndim == v.ndim == 5:
+        raise ValueError(
+            f"{_NAME}: q, k and v must be [batch, frames, tokens, heads, dim], "
+            f"got {q.shape}, {k.shape} and {v.shape}"
+        )
+    (batch, frames, size, heads, dk), dv = q.shape, v.shape[4]
+    _check_shape("k", k, *q.shape)
+    _check_shape("v", v, batch, frames, size, heads, dv)
+    if reverse_gates is not None and len(reverse_gates) != 2:
+        raise TypeError(f"{_NAME}: reverse_gates must be the pair (g, beta)")
+    reverse_g, reverse_beta = (g, beta) if reverse_gates is None else reverse_gates
+    both = {"forward": _Scan(g, beta, False), "reverse": _Scan(reverse_g, reverse_beta, True)}
+    for label, scan in zip(("", "the reverse "), both.values()):
+        _check_shape(f"{label}g", scan.g, batch, frames, heads)
+        _check_shape(f"{label}beta", scan.beta, batch, frames, size, heads)
+    if features is not None:
+        _check_features(features, q.shape)
+    dtype, has_z = lg.result_type(q, k, v, 0.0), output != "numerator"
+    rounding = _Precision(_OPERANDS[precision] if precision else dtype, precision == "tf32")
+    m_state, z_state = _states(state, has_z, (batch, heads, dk, dv), rounding.wide)
+
+    scans = [scan for way, scan in both.items() if direction in (way, "both")]
+    q_features, k_features = features or (None, None)
+    m = _history(k, v, m_state, scans, k_features, rounding)
+    z = _history(k, None, z_state, scans, k_features, rounding) if has_z else None
+    out = lg.empty(v.shape, dtype, v.device)
+    denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
+    frame_outputs(out, denominator, q, m, z, q_features, rounding, _product_blocks(q, rounding))
+    return out if denominator is None else (out, denominator)
