@@ -26,12 +26,13 @@ from .functions import (
     tanh,
     where,
 )
+from .handwritten import native
 from .interpreter import interpret
 from .values import Carry, Index, Reference, Tile
 
 __all__ = [
     "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "cummax", "cummin", "cumsum",
     "dot", "erf", "exp", "expm1", "floor", "fma", "interpret", "log", "log1p", "max", "maximum",
-    "min", "minimum", "range", "sin", "span", "sqrt", "sum", "take", "tanh", "task", "tile",
-    "tiles", "twin", "when", "where",
+    "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take", "tanh", "task",
+    "tile", "tiles", "twin", "when", "where",
 ]  # fmt: skip

@@ -22,6 +22,7 @@ from .program import (
     Counter,
     Instruction,
     Loop,
+    Native,
     Parameter,
     Program,
     Value,
@@ -42,6 +43,7 @@ class Builder:
         self.target = target
         # The name reaches generated source, so it is cut down to an identifier.
         self.program = Program(re.sub(r"\W", "_", name, flags=re.ASCII)[:60], [], [], [])
+        self.native: Native | None = None  # what stands in for that program, if anything
         self._bodies = [self.program.body]
         self._scopes: list[set[Any]] = [set()]
         self.lines: dict[Instruction, str] | None = None  # where each was written, if wanted
@@ -94,6 +96,10 @@ class Builder:
     def finish(self) -> Program:
         if len(self._bodies) > 1:
             raise KernelError("break and return cannot leave a lang loop; use lang.when")
+        if self.native is not None:
+            if self.program.body or self.program.grid:
+                raise KernelError(f"{self.program.name}: lang.native must be the whole kernel")
+            return self.native
         _drop_unused(self.program.body)
         self.program.text, self.program.variables = describe(self.program)
         return self.program

@@ -55,6 +55,8 @@ def interpret(kernel: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             bound.arguments[name] = as_argument(name, value, np.ndarray, reference)
         function(*bound.args, **bound.kwargs)
         traced = builder.finish()
+    if builder.native is not None:
+        raise KernelError(f"{traced.name}: hand-written source cannot be interpreted")
 
     written = [memories[number] for number in traced.written]
     for a, b in itertools.combinations(written, 2):

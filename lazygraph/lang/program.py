@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
@@ -267,6 +267,11 @@ class Program:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def scalars(self) -> tuple[Int, ...]:
+        """What each variable is, in the call that was traced."""
+        return tuple(variable.expr for variable in self.variables)
+
     @cached_property
     def tasks(self) -> Int:
         return integers.product(integers.maximum(counter.stop, 0) for counter in self.grid)
@@ -289,6 +294,39 @@ class Program:
     @cached_property
     def can_fail(self) -> bool:
         return any(isinstance(instruction, Check) for instruction, _ in walk(self.body))
+
+
+class NativeArgument(NamedTuple):
+    """A word of the record: an integer, or so many bytes on from a parameter's address."""
+
+    parameter: int | None
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Native(Program):
+    """Hand-written source for one kind of device. It has no instructions to infer anything from.
+
+    It has a variable for each argument, and a last one for its count of tasks.
+    """
+
+    source: str
+    arguments: tuple[NativeArgument, ...]
+    words: tuple[Int, ...]
+    declared: list[tuple[int, Region, bool]]
+    threads: int
+    scratch: int  # bytes
+
+    @property
+    def scalars(self) -> tuple[Int, ...]:
+        return self.words
+
+    @cached_property
+    def tasks(self) -> Int:
+        return self.variables[-1].expr
+
+    @cached_property
+    def accesses(self) -> list[tuple[int, Region, bool]]:
+        return self.declared
 
 
 def constant(value: dtypes.Number, dtype: DType) -> Constant:

@@ -9,7 +9,20 @@ from typing import Any
 from ..ir import dtypes, integers
 from ..ir.integers import Int, Ranged
 from ..ir.scalar import Math
-from .program import Apply, Axis, Counter, Dot, Load, Loop, Program, Reduce, Store, union, walk
+from .program import (
+    Apply,
+    Axis,
+    Counter,
+    Dot,
+    Load,
+    Loop,
+    Native,
+    Program,
+    Reduce,
+    Store,
+    union,
+    walk,
+)
 
 
 class _Typical(dict[Any, int]):
@@ -52,6 +65,8 @@ def _ranges(index: Int) -> Iterator[Any]:
 
 def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
     """Bytes, with each element counted once however often it is loaded, and operations."""
+    if isinstance(program, Native):
+        return sum(region.nbytes for _, region, _ in program.accesses), 0
     typical = _Typical(zip(program.variables, scalars))
     moved: dict[tuple[int, bool], float] = defaultdict(float)
     flops = 0.0

@@ -11,10 +11,11 @@ from contextlib import suppress
 import numpy as np
 
 from ..codegen.emitter import Code
+from ..codegen.llvm import handwritten
 from ..codegen.llvm.emitter import ENTRY, LLVMEmitter
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
-from ..lang.program import Program
+from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
 from .device import Buffer, Device, Kernel, Slab, rows
@@ -26,6 +27,8 @@ _HUGE_PAGE = 2 << 20
 
 
 class CPU(Device):
+    compile_errors = (RuntimeError,)
+
     def __init__(self, machine: Machine | None = None) -> None:
         super().__init__()
         self.machine = machine or Machine.host()
@@ -35,6 +38,9 @@ class CPU(Device):
 
     def emitter(self) -> LLVMEmitter:
         return LLVMEmitter(self.machine)
+
+    def wrap(self, program: Native) -> Code:
+        return handwritten.wrap(program)
 
     def load(self, program: Program, code: Code) -> Kernel:
         library = load_native(self.machine, code.source, ENTRY)

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..codegen.emitter import Code, Emitter
 from ..codegen.lower import lower
-from ..lang.program import Program
+from ..errors import KernelError
+from ..lang.program import Native, Program
 from ..lang.target import Target
 from ..schedule.freelist import FreeList, padded
 from ..settings import settings
@@ -73,6 +74,7 @@ class Device(ABC):
     description: str
     target: Target
     memory: int  # bytes
+    compile_errors: tuple[type[Exception], ...]
 
     def __init__(self) -> None:
         self.slabs: list[Slab] = []
@@ -115,16 +117,31 @@ class Device(ABC):
                 self.slabs.remove(slab)
 
     def kernel(self, program: Program) -> Kernel:
-        return self._kernels.get(program, lambda: self.load(program, self.lower(program)))
+        return self._kernels.get(program, lambda: self._compile(program))
+
+    def _compile(self, program: Program) -> Kernel:
+        # Only in hand-written source is a compiler's complaint the user's to mend.
+        complaints = self.compile_errors if isinstance(program, Native) else ()
+        try:
+            return self.load(program, self.lower(program))
+        except complaints as error:
+            raise KernelError(f"{program}: it does not compile on {self}: {error}") from None
 
     def lower(self, program: Program) -> Code:
-        code = lower(program, self.target, self.emitter())
+        if isinstance(program, Native):
+            code = self.wrap(program)
+        else:
+            code = lower(program, self.target, self.emitter())
         if settings.debug >= 2:
             print(program.text, code.source, sep="\n")
         return code
 
     @abstractmethod
     def emitter(self) -> Emitter: ...
+
+    @abstractmethod
+    def wrap(self, program: Native) -> Code:
+        """Hand-written source, with the entry point that every kernel has."""
 
     @abstractmethod
     def load(self, program: Program, code: Code) -> Kernel: ...

@@ -15,9 +15,9 @@ import pyopencl as cl
 from ..codegen.emitter import Code
 from ..codegen.opencl.emitter import OpenCLEmitter
 from ..codegen.opencl.nvidia import NvidiaEmitter
-from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS
+from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
-from ..lang.program import Once, Program
+from ..lang.program import Native, Once, Program
 from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings
@@ -83,6 +83,8 @@ class _Replay:
 
 
 class OpenCL(Device):
+    compile_errors = (cl.RuntimeError,)
+
     def __init__(self, name: str, device: Any, target: Target | None = None) -> None:
         super().__init__()
         self.name, self.description, self.device = name, device.name.strip(), device
@@ -107,6 +109,11 @@ class OpenCL(Device):
 
     def emitter(self) -> OpenCLEmitter:
         return (NvidiaEmitter if target_of(self.device).mma else OpenCLEmitter)(self.is_gpu)
+
+    def wrap(self, program: Native) -> Code:
+        if program.threads > (most := self.device.max_work_group_size):
+            raise DeviceError(f"{program} asks for {program.threads} threads and {self} has {most}")
+        return handwritten(program)
 
     def load(self, program: Program, code: Code) -> Kernel:
         if code.scratch > self.target.local_bytes:

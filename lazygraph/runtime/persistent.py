@@ -36,6 +36,8 @@ def chain(kernels: Sequence[Kernel], table: np.ndarray, local_bytes: int) -> Cha
     threads = {code.threads for code in distinct.values()}
     if len(kernels) < _MIN_ROWS or len(distinct) > _MAX_FUNCTIONS or len(threads) > 1:
         return None
+    if not all(code.function for code in distinct.values()):  # some are hand-written
+        return None
     if moved > _MAX_MEAN_BYTES * len(kernels):
         return None
     starts = [at for at, _ in rows(table.tolist())]

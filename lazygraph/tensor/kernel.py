@@ -15,7 +15,7 @@ from ..ir.region import Region
 from ..ir.uop import Call, Op, UOp
 from ..lang import Reference
 from ..lang.builder import building
-from ..lang.program import Program
+from ..lang.program import Native, Program
 from ..lang.values import as_argument
 from . import elementwise, writing
 from .evaluate import lock
@@ -34,27 +34,29 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     def call(*args: Any, **kwargs: Any) -> None:
         named = dict(signature.bind(*args, **kwargs).arguments)
         with lock:
-            _Launch(function, signature, named).record()
+            Launch(function, signature, named).record()
 
     return call
 
 
-class _Launch:
+class Launch:
+    """One call of a kernel, which has no effect until it is recorded."""
+
     def __init__(
         self, function: Callable[..., None], signature: inspect.Signature, arguments: dict[str, Any]
     ) -> None:
         self.function, self.signature, self.arguments = function, signature, arguments
         self.name = function.__name__
         self.tensors: dict[str, Tensor] = {}
-        self._visit(self.tensors.__setitem__)
+        self.visit(self.tensors.__setitem__)
         if not self.tensors:
             raise KernelError(f"{self.name}: a kernel needs at least one tensor argument")
         self.device = elementwise.common_device(self.name, self.tensors.values())
 
-    def _visit(self, change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
+    def visit(self, change: Callable[[str, Tensor], Any]) -> dict[str, Any]:
         return {name: as_argument(name, x, Tensor, change) for name, x in self.arguments.items()}
 
-    def _trace(self) -> tuple[Program, tuple[int, ...]]:
+    def trace(self) -> tuple[Program, tuple[int, ...]]:
         offsets = []
         with building(self.name, self.device.target) as builder:
 
@@ -67,7 +69,7 @@ class _Launch:
                 parameter = builder.parameter(math.gcd(offsets[-1], 16))
                 return Reference(name, parameter, view, tensor.dtype)
 
-            bound = inspect.BoundArguments(self.signature, self._visit(reference))
+            bound = inspect.BoundArguments(self.signature, self.visit(reference))
             if self.function(*bound.args, **bound.kwargs) is not None:
                 raise KernelError(f"{self.name}: a kernel returns nothing; store to an argument")
             return builder.finish(), tuple(offsets)
@@ -83,7 +85,7 @@ class _Launch:
     def record(self) -> None:
         given = dict(self.tensors)
         self.tensors |= {name: x.copy() for name, x in given.items() if x._packing is not None}
-        program, offsets = self._trace()
+        program, offsets = self.trace()
         written = [name for number, name in enumerate(given) if number in program.written]
         storages = list(dict.fromkeys(writing.writable(self.name, given[name]) for name in written))
         for first, second in self._sharing(combinations(written, 2)):
@@ -93,12 +95,14 @@ class _Launch:
         only_read = [name for name in given if name not in written]
         if stale := self._sharing(product(only_read, written)):
             self.tensors |= {name: given[name].copy() for name, _ in stale}
-            program, offsets = self._trace()
+            program, offsets = self.trace()
+        if isinstance(program, Native):  # fail at the call, while the arguments are still usable
+            self.device.kernel(program)
 
         def effect() -> UOp:
             states = tuple(tensor._storage.use().state for tensor in self.tensors.values())
-            scalars = tuple(variable.expr for variable in program.variables)
-            call = Call(program, offsets, scalars, tuple(map(_region, self.tensors.values())))
+            limits = tuple(map(_region, self.tensors.values()))
+            call = Call(program, offsets, program.scalars, limits)
             return UOp(Op.CALL, states, call, (), dtypes.bool_, self.device)
 
         if storages:

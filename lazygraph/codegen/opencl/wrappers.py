@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...ir.integers import round_up
+from ...lang.program import Native
 from ..emitter import Code
 
 ENTRY = "launch"
@@ -50,6 +52,28 @@ static inline global uchar *locate(SLABS, long address) {{
       (local uchar *)scratch, errors + at);
 }}
 """
+
+
+def handwritten(program: Native) -> Code:
+    """It takes a whole group to be its own, so it offers no function to a persistent kernel."""
+    passed = ["task"]
+    for word, (parameter,) in enumerate(program.arguments, len(program.parameters)):
+        pointer = f"(global void *)(locate(PASS_SLABS, record[{parameter}]) + record[{word}])"
+        passed.append(f"record[{word}]" if parameter is None else pointer)
+    passed += ["(local void *)scratch"] * bool(program.scratch)
+    count = len(program.parameters) + len(program.arguments)
+    function = f"""#line 1 "{program.name}"
+{program.source}
+#line 1 "the call of body"
+KERNEL(int first, int step, int team, int thread, SLABS, RECORD const long *record,
+       local uchar *scratch, global int *error) {{
+  for (long task = first; task < record[{count}]; task += step) {{
+    body({", ".join(passed)});
+    {"barrier(CLK_LOCAL_MEM_FENCE);" * bool(program.scratch)}
+  }}
+}}"""
+    source = launched(function, program.threads, round_up(program.scratch, 16))
+    return Code(source, program.threads, program.scratch)
 
 
 @dataclass(frozen=True)
