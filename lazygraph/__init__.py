@@ -24,6 +24,7 @@ from .runtime.devices import best_device, get_device
 from .runtime.profile import profile
 from .settings import configure
 from .tensor import Tensor
+from .tensor.autotune import autotune
 from .tensor.creation import (
     arange,
     asarray,
@@ -138,6 +139,7 @@ __all__ = [
     "argmin",
     "asarray",
     "astype",
+    "autotune",
     "best_device",
     "bfloat16",
     "bitwise_and",
