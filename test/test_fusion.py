@@ -8,6 +8,10 @@ import lazygraph as lg
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
 from lazygraph.nn.functional import causal_conv1d, rms_norm, sigmoid, silu, softmax
+from lazygraph.runtime.cache import Recent
+from lazygraph.schedule import prologues
+from lazygraph.tensor import evaluate
+from lazygraph.testing import random_program
 
 
 def draw(*shapes):
@@ -116,3 +120,13 @@ def test_independent_large_temporaries_are_not_all_held_at_once():
     x = lg.ones(1 << 22).realize()
     results = [(x * n).contiguous()[:4] + 1 for n in range(50)]
     assert lg.plan(*results).peak_bytes < 3 * x.nbytes
+
+
+def test_random_programs_with_every_possible_prologue(device, monkeypatch):
+    joined, join = [], prologues._join
+    monkeypatch.setattr(prologues, "_MIN_MOVED", 0)
+    monkeypatch.setattr(prologues, "_join", lambda *steps: joined.append(join(*steps)))
+    monkeypatch.setattr(evaluate, "plans", Recent(10_000))
+    for seed in range(150 if device == "cpu" else 12):
+        random_program(seed).check()
+    assert joined

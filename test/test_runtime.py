@@ -153,3 +153,17 @@ for _ in range(10):
     print(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(library["pick"])(1))
 """
     assert python(code) == ["9"] * 10
+
+
+def test_memory_is_shared_only_on_request():
+    host = np.arange(6, dtype=np.float32).reshape(2, 3)
+    shared = lg.asarray(host, device="cpu", copy=False)
+    before = shared + 0
+    shared[1] *= 2
+    read = shared.numpy()
+    assert host.tolist() == [[0, 1, 2], [6, 8, 10]] and before.sum().item() == 15
+    host[0] = 7
+    assert shared.sum().item() == 45 and read.sum() == 27
+    for unfit in (host.T, [1.0], np.broadcast_to(host, (1, 2, 3))):
+        with pytest.raises(ValueError, match="copy=False needs"):
+            lg.asarray(unfit, device="cpu", copy=False)

@@ -8,10 +8,11 @@ import lazygraph as lg
 
 from .attention import scaled_dot_product_attention
 from .delta_rule import gated_delta_rule
+from .frame_delta import FrameFeatures, frame_delta_rule
 
 __all__ = [
-    "causal_conv1d", "gated_delta_rule", "gelu", "linear", "relu", "rms_norm",
-    "scaled_dot_product_attention", "sigmoid", "silu", "softmax", "softplus",
+    "FrameFeatures", "causal_conv1d", "frame_delta_rule", "gated_delta_rule", "gelu", "linear",
+    "relu", "rms_norm", "scaled_dot_product_attention", "sigmoid", "silu", "softmax", "softplus",
 ]  # fmt: skip
 
 

@@ -68,6 +68,7 @@ def _is_small(step: Step, made: Steps) -> bool:
     return (
         _is_plain(step)
         and not (step.after or (step.program and step.program.can_fail))
+        and step.node in made.slot_of  # a whole value, and not a write to part of one
         and result.is_temporary
         and result.nbytes <= _MAX_RESULT
         and _moved(step) <= _MAX_MOVED

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import TraceError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
 from ..ir.symbol import Symbol, unwrap
@@ -14,8 +15,10 @@ from ..ir.uop import Op, Ramp, UOp
 from ..ir.view import View
 from ..runtime.device import Device
 from ..runtime.devices import get_device
+from ..runtime.sharing import host_buffer
 from . import shapes
 from .evaluate import lock
+from .storage import tracing
 from .tensor import Tensor
 
 
@@ -29,7 +32,7 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
             raise ValueError("asarray: another dtype or device needs a copy, and copy is False")
         return result.copy() if copy and result is data else result
     if copy is False:
-        raise ValueError("asarray: host data is always copied, and copy is False")
+        return _shared(data, dtype, get_device(device))
     if isinstance(data, Symbol):
         return arange(data, data + 1, dtype=dtype, device=device).reshape(())
 
@@ -42,6 +45,21 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
         leaf.buffer = home.allocate(array.nbytes)
         home.upload(leaf.buffer, array)
         return Tensor._of(leaf).to_device(device)
+
+
+def _shared(array: Any, dtype: DType | None, device: Device) -> Tensor:
+    """A tensor whose storage is the array's own memory."""
+    plain = isinstance(array, np.ndarray) and array.flags.carray and array.dtype in dtypes.ALL
+    if not plain or device.name != "cpu" or (dtype is not None and dtype != array.dtype):
+        raise ValueError(
+            "asarray: copy=False needs a writable, C-contiguous NumPy array of the dtype wanted, "
+            "and the CPU"
+        )
+    if tracing.trace is not None:
+        raise TraceError("asarray: memory cannot be shared under jit; share it before the call")
+    leaf = UOp(Op.BUFFER, (), None, shapes.checked("asarray", array.shape), array.dtype, device)
+    leaf.buffer = host_buffer(device, array)
+    return Tensor._of(leaf)
 
 
 def _host_array(data: Any, dtype: DType | None) -> np.ndarray:
