@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import lazygraph as lg
+from lazygraph import lang
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
 from lazygraph.nn.functional import causal_conv1d, rms_norm, sigmoid, silu, softmax
 from lazygraph.runtime.cache import Recent
-from lazygraph.schedule import prologues
+from lazygraph.schedule import inline
 from lazygraph.tensor import evaluate
 from lazygraph.testing import random_program
 
@@ -60,6 +61,10 @@ CASES = {
         lambda x, gate: 0.5 * (x * logistic(gate)).sum(1),
     ),
     "spread": ([(9, 40), (9, 4), (9, 4, 40), (9, 4, 4)], spread, spread),
+    "spread, plain residual": (
+        [(9, 40), (9, 4), (9, 4, 40)],
+        *[lambda x, post, r: x[:, None] * post[..., None] + r] * 2,
+    ),
     "softmax": ([(9, 300)], softmax, lambda x: np.exp(x) / np.exp(x).sum(-1, keepdims=True)),
     "rms norm and gate": (
         [(9, 300), (9, 300)],
@@ -95,6 +100,24 @@ def test_one_kernel(device, name):
     assert np.linalg.norm(result.numpy() - wanted) < 1e-6 * np.linalg.norm(wanted)
 
 
+def test_a_small_lazy_argument_is_computed_in_a_custom_kernels_loads(device):
+    @lg.kernel
+    def difference(out, a, b):
+        rows, columns = lang.tile(out.shape[0], 4), lang.span(out.shape[1])
+        out[rows, columns] = a[rows, columns] - b[columns, rows]
+
+    x, y = draw((5, 6), (6, 6))
+    joined, out = (
+        lg.concat([lg.asarray(x).realize(), lg.asarray(y).realize() * 2]),
+        lg.empty((5, 6)),
+    )
+    difference(out, joined[6:], joined[2:8, 1:])
+    del joined
+    assert [kernel.name for kernel in lg.plan(out).kernels] == ["difference"]
+    wanted = np.concatenate([x, y * 2])
+    np.testing.assert_array_equal(out.numpy(), wanted[6:] - wanted[2:8, 1:].T)
+
+
 def test_a_prologue_is_not_moved_past_a_write_to_its_input(device):
     x, w = draw((1, 200), (200, 200))
     held, weight = lg.asarray(x).realize(), lg.asarray(w).realize()
@@ -122,10 +145,10 @@ def test_independent_large_temporaries_are_not_all_held_at_once():
     assert lg.plan(*results).peak_bytes < 3 * x.nbytes
 
 
-def test_random_programs_with_every_possible_prologue(device, monkeypatch):
-    joined, join = [], prologues._join
-    monkeypatch.setattr(prologues, "_MIN_MOVED", 0)
-    monkeypatch.setattr(prologues, "_join", lambda *steps: joined.append(join(*steps)))
+def test_random_programs_with_everything_possible_inlined(device, monkeypatch):
+    joined, join = [], inline._join
+    monkeypatch.setattr(inline, "_MIN_MOVED", 0)
+    monkeypatch.setattr(inline, "_join", lambda *steps: joined.append(join(*steps)))
     monkeypatch.setattr(evaluate, "plans", Recent(10_000))
     for seed in range(150 if device == "cpu" else 12):
         random_program(seed).check()

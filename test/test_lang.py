@@ -1,11 +1,9 @@
 """Kernels in the tile language, compiled for each back end and run by the checking interpreter."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 from oracle import assert_same, open_device, small_integers
+from test_manual import snippets
 
 import lazygraph as lg
 from lazygraph import lang
@@ -517,9 +515,8 @@ def test_the_language_needs_a_kernel():
 
 
 def test_the_manuals_examples_run(device):
-    manual = (Path(__file__).parents[1] / "docs" / "kernels.md").read_text(encoding="utf-8")
     names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    exec(snippets("docs/kernels.md"), names)
     x, out = small_integers(0, (16, 5)), lg.empty((16, 16))
     names["gram"](out, lg.asarray(x))
     np.testing.assert_allclose(out, np.tanh(x) @ np.tanh(x).T, atol=1e-5)

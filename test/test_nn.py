@@ -167,7 +167,7 @@ def test_chunked_delta_rule_equals_the_recurrence(case):
     """Chunks run only on matrix fragments, which are emulated where there are none."""
     device = open_device("fragments")
     q, k, v, g, beta, state = draw(
-        4, *[(1, 65, 1, 32)] * 2, (1, 65, 2, 20), *[(1, 65, 2)] * 2, (1, 2, 32, 20)
+        4, *[(1, 65, 1, 112)] * 2, (1, 65, 2, 20), *[(1, 65, 2)] * 2, (1, 2, 112, 20)
     )
     g = {"fast decay": g * 0 - 3, "no decay": g * 0, "growth": abs(g) / 50}.get(case, -abs(g) / 10)
     g = g[..., None] * abs(k) * 20 if case == "by channel" else g

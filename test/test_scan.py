@@ -117,3 +117,9 @@ def test_no_steps(device):
 def test_errors(step, xs, length, error, message):
     with pytest.raises(error, match=message):
         lg.scan(step, 0, xs, length)
+
+
+def test_a_bad_index_in_several_steps_still_raises(device):
+    table = lg.arange(3)
+    with pytest.raises(IndexError):
+        lg.scan(lambda total, at: (total + table[at], total), 0, lg.arange(5))[0].tolist()

@@ -88,7 +88,7 @@ def file_stores_under_their_after(patch):
 
 def packed_state():
     conv, new, rec = (lg.asarray([[value]], lg.int32) for value in (1, 20, 300))
-    q = conv * 2
+    q = (conv * 2).contiguous()
     state = lg.Tensor(rec.uop.after(conv.uop.store(new.uop)))
     add_into(state, q)
     return state, conv

@@ -13,10 +13,11 @@ from .. import lang
 from ..ir import integers
 from ..ir.integers import Atom, Int, Variable
 from ..ir.scalar import identity
+from ..ir.view import unravel
 from ..lang import functions, program, values
 from ..lang.builder import Builder, building
 from ..lang.control import as_axis
-from ..lang.program import Program
+from ..lang.program import Parameter, Program
 from ..lang.target import Target
 from ..lang.values import Carry, Index, Tile
 from .formula import Choose, Compute, Count, Fold, Formula, Literal, Lookup, Read
@@ -30,14 +31,75 @@ def tile_program(formula: Formula, target: Target) -> Program:
         return builder.finish()
 
 
-class _Tiler:
-    def __init__(self, formula: Formula, builder: Builder) -> None:
-        self.formula, self.division = formula, divide(formula, builder.target)
-        self.parameters = [builder.parameter(alignment) for alignment in formula.alignments]
+def element(formula: Formula, inputs: list[Parameter], position: Int) -> Tile:
+    """The result at these positions of its buffer, for a formula with no folds."""
+    terms = _Terms(formula, dict(enumerate(inputs, 1)))
+    index = unravel(position, tuple(size for _, size in formula.domain))
+    terms.positions = {variable: at for (variable, _), at in zip(formula.domain, index)}
+    return terms.term(formula.result)
+
+
+class _Terms:
+    """The tile of each term, once the formula's variables have positions."""
+
+    def __init__(self, formula: Formula, parameters: dict[int, Parameter]) -> None:
+        self.formula, self.parameters = formula, parameters
         self.positions: dict[Atom, Int] = {}
         self.known: dict[int, Tile] = {}
-        # The one row of a product of a vector and a matrix.
-        self.unit: program.Axes = () if self.division.has_rows else (as_axis(lang.span(1)),)
+        self.unit: program.Axes = ()  # the one row of a product of a vector and a matrix
+
+    def index(self, index: Int) -> Int:
+        def position(atom: Atom) -> Int | None:
+            if atom in self.formula.lookups:
+                return values.as_index(self.term(self.formula.lookups[atom]))
+            return self.positions.get(atom)
+
+        return integers.substitute(index, position)
+
+    def mask(self, guards: tuple[Int, ...]) -> Tile | None:
+        tests = [values.holds(self.index(guard)) for guard in guards]
+        return reduce(operator.and_, tests) if tests else None
+
+    def term(self, number: int) -> Tile:
+        if number not in self.known:
+            self.known[number] = self._term(number)
+        return self.known[number]
+
+    def _term(self, number: int) -> Tile:
+        term = self.formula.terms[number]
+        operands = [self.term(operand) for operand in term.operands]
+        match term:
+            case Read():
+                address, mask = self.index(term.index), self.mask(term.guards)
+                axes = self.unit if len(program.axes_of(address)) == 1 else ()
+                return values.load(self.parameters[term.parameter], term.dtype, address, mask, axes)
+            case Literal(bits=Variable() as variable):
+                return values.emit(program.Argument((), term.dtype, variable))
+            case Literal(bits=int() as bits):
+                return Tile(program.Constant((), term.dtype, bits))
+            case Count():
+                return Index(self.index(term.index)).astype(term.dtype)
+            case Choose():
+                return lang.where(values.holds(self.index(term.index)), *operands)
+            case Compute():
+                inputs = tuple(operand.value for operand in operands)
+                axes = program.union(value.axes for value in inputs)
+                return values.emit(program.Apply(axes, term.dtype, term.op, inputs))
+        assert isinstance(term, Lookup)
+        at, size, mask = operands[0], Index(term.index), self.mask(term.guards)
+        at = lang.where(at < 0, at + size, at)
+        inside = (at >= 0) & (at < size)
+        values.check(inside if mask is None else inside | ~mask)
+        safe = lang.where(inside, at, 0).value
+        return Index(program.Computed(safe, 0, term.variable.greatest + 1).expr)
+
+
+class _Tiler(_Terms):
+    def __init__(self, formula: Formula, builder: Builder) -> None:
+        super().__init__(formula, dict(enumerate(map(builder.parameter, formula.alignments))))
+        self.division = divide(formula, builder.target)
+        if not self.division.has_rows:
+            self.unit = (as_axis(lang.span(1)),)
 
     def run(self) -> None:
         formula = self.formula
@@ -88,48 +150,3 @@ class _Tiler:
         body = reduce(operator.mul, (part.astype(fold.dtype) for part in parts))
         total = functions.reduce(fold.op, body, axis)
         return total if so_far is None else values.apply(fold.op, so_far, total)
-
-    def index(self, index: Int) -> Int:
-        def position(atom: Atom) -> Int | None:
-            if atom in self.formula.lookups:
-                return values.as_index(self.term(self.formula.lookups[atom]))
-            return self.positions.get(atom)
-
-        return integers.substitute(index, position)
-
-    def mask(self, guards: tuple[Int, ...]) -> Tile | None:
-        tests = [values.holds(self.index(guard)) for guard in guards]
-        return reduce(operator.and_, tests) if tests else None
-
-    def term(self, number: int) -> Tile:
-        if number not in self.known:
-            self.known[number] = self._term(number)
-        return self.known[number]
-
-    def _term(self, number: int) -> Tile:
-        term = self.formula.terms[number]
-        operands = [self.term(operand) for operand in term.operands]
-        match term:
-            case Read():
-                address, mask = self.index(term.index), self.mask(term.guards)
-                axes = self.unit if len(program.axes_of(address)) == 1 else ()
-                return values.load(self.parameters[term.parameter], term.dtype, address, mask, axes)
-            case Literal(bits=Variable() as variable):
-                return values.emit(program.Argument((), term.dtype, variable))
-            case Literal(bits=int() as bits):
-                return Tile(program.Constant((), term.dtype, bits))
-            case Count():
-                return Index(self.index(term.index)).astype(term.dtype)
-            case Choose():
-                return lang.where(values.holds(self.index(term.index)), *operands)
-            case Compute():
-                inputs = tuple(operand.value for operand in operands)
-                axes = program.union(value.axes for value in inputs)
-                return values.emit(program.Apply(axes, term.dtype, term.op, inputs))
-        assert isinstance(term, Lookup)
-        at, size, mask = operands[0], Index(term.index), self.mask(term.guards)
-        at = lang.where(at < 0, at + size, at)
-        inside = (at >= 0) & (at < size)
-        values.check(inside if mask is None else inside | ~mask)
-        safe = lang.where(inside, at, 0).value
-        return Index(program.Computed(safe, 0, term.variable.greatest + 1).expr)

@@ -19,6 +19,7 @@ class _Message(str):
     """Every mark that comes from one failure shares this."""
 
     was_raised = False
+    __eq__, __hash__ = object.__eq__, object.__hash__  # two failures may have the same text
 
 
 alive: set[weakref.ref[_Message]] = set()  # While this is empty, no buffer is marked.

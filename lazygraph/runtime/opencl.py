@@ -224,7 +224,9 @@ class OpenCL(Device):
         replay = self._replays.get(id(kernels), lambda: _Replay(kernels))
         replay.runs += 1
         if replay.runs == _PERSIST_AFTER:
-            replay.chain = chain(kernels, table, self.target.local_bytes)
+            replay.chain = chain(
+                kernels, table, self.target.local_bytes, self.device.max_compute_units
+            )
             if replay.chain:
                 source = replay.chain.program.source
                 replay.launcher = self._persistent.get(source, lambda: self._build(source))

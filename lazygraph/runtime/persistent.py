@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codegen.opencl.wrappers import Persistent
+from ..codegen.opencl.wrappers import SMALL_SCRATCH, Persistent
+from ..ir.integers import greatest
 from .device import Kernel, rows
 
 _THREADS = 512  # leaves each thread 128 registers
@@ -29,7 +30,9 @@ class Chain:
         return whole
 
 
-def chain(kernels: Sequence[Kernel], table: np.ndarray, local_bytes: int) -> Chain | None:
+def chain(
+    kernels: Sequence[Kernel], table: np.ndarray, local_bytes: int, units: int
+) -> Chain | None:
     """None if these kernels are better launched one by one."""
     distinct = {id(kernel): kernel.code for kernel in kernels}
     moved = sum(region.nbytes for kernel in kernels for _, region, _ in kernel.program.accesses)
@@ -39,6 +42,9 @@ def chain(kernels: Sequence[Kernel], table: np.ndarray, local_bytes: int) -> Cha
     if not all(code.function for code in distinct.values()):  # some are hand-written
         return None
     if moved > _MAX_MEAN_BYTES * len(kernels):
+        return None
+    # Few teams have room for much scratch, and many such tasks would queue for them.
+    if any(k.code.scratch > SMALL_SCRATCH and greatest(k.program.tasks) > units for k in kernels):
         return None
     starts = [at for at, _ in rows(table.tolist())]
     teams = _THREADS // threads.pop()

@@ -9,9 +9,9 @@ from ..settings import settings
 from .dependencies import find_dependencies
 from .fuse import fuse
 from .graph import Graph
+from .inline import inline_producers
 from .memory import plan_memory
 from .phases import find_phases
-from .prologues import inline_prologues
 from .steps import Slot, Step, make_steps
 from .verify import verify
 
@@ -33,7 +33,7 @@ class Schedule:
 def schedule(graph: Graph) -> Schedule:
     fusion = fuse(graph)
     made = make_steps(graph, fusion)
-    inline_prologues(made)
+    inline_producers(made)
     dependencies, phases = find_phases(made, find_dependencies(made))
     arenas = plan_memory(made, dependencies, phases, reuse=settings.planner)
     if settings.verify and len(made.steps) <= _MAX_VERIFIED:

@@ -50,6 +50,7 @@ class Step:
     scalars: list[Int]  # one for each of the program's variables
     states: set[int]  # the nodes that it reads from memory
     limits: tuple[Region, ...] = ()  # of a custom kernel: what each pointer may reach
+    formula: Formula | None = None  # if it computes a whole value, that others may recompute
     accesses: list[Access] = field(default_factory=list)
     after: set[int] = field(default_factory=set)  # the steps that an explicit AFTER puts first
 
@@ -145,7 +146,8 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
     def step(fused: Fused) -> Step:
         program = tile_program(fused.formula, node.device.target)
         scalars: list[Int] = [fused.constants.get(v, v.expr) for v in program.variables]
-        return Step(number, program, fused.pointers, scalars, fused.states)
+        formula = None if node.op in (Op.STORE, Op.CONTIGUOUS) else fused.formula
+        return Step(number, program, fused.pointers, scalars, fused.states, formula=formula)
 
     fused = FormulaWriter(graph, fusion.stored, slot, number).write()
     if node.op is not Op.STORE or not _reads_what_it_overwrites(fused):

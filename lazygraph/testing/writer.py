@@ -105,6 +105,11 @@ class Writer:
     def choose(self, options: Sequence[T]) -> T:
         return options[next(self.choices, 0) % len(options)]
 
+    def pick(self, tensors: list[_Tensor]) -> _Tensor:
+        """Counted from either end, so that those between can be dropped while shrinking."""
+        count, from_oldest = divmod(next(self.choices, 0), 2)
+        return tensors[(~count if from_oldest else count) % len(tensors)]
+
     def number(self) -> int:
         return self.choose((3, 5, 7, -9))  # odd, so that a product loses no bits
 
@@ -119,12 +124,12 @@ class Writer:
         """A square tensor or view to read, within the budget if any is."""
         tensors = self.nearby()
         fitting = [x for x in tensors if x.cost <= budget] or [min(tensors, key=_cost)]
-        base = self.choose(fitting)
+        base = self.pick(fitting)
         return self.square(base, may_be_odd=base.cost < budget)
 
     def target(self) -> _Tensor:
         """A square tensor or view, whatever it would cost to read."""
-        base = self.choose(self.nearby())
+        base = self.pick(self.nearby())
         return self.square(base, may_be_odd=base.view_cost < self.budget - 1)
 
     def square(self, base: _Tensor, may_be_odd: bool) -> _Tensor:

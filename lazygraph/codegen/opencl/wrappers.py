@@ -22,7 +22,7 @@ _SLABS = [f"slab{number}" for number in range(SLABS)]
 _SLAB_PARAMETERS = ", ".join(f"global uchar *{name}" for name in _SLABS)
 _OFFSET = f"(address & {(1 << SLAB_SHIFT) - 1}L)"
 _INLINE = "static inline __attribute__((always_inline)) void"
-_SMALL_SCRATCH = 12 << 10
+SMALL_SCRATCH = 12 << 10
 _MAX_SPINS = 1 << 25  # some ten seconds
 
 
@@ -95,14 +95,12 @@ class Persistent:
     def _small(self) -> int:
         """Bytes of scratch that every team has."""
         return max(
-            (code.scratch for code in self.codes if code.scratch <= _SMALL_SCRATCH), default=0
+            (code.scratch for code in self.codes if code.scratch <= SMALL_SCRATCH), default=0
         )
 
     @property
     def _large(self) -> int:
-        return max(
-            (code.scratch for code in self.codes if code.scratch > _SMALL_SCRATCH), default=0
-        )
+        return max((code.scratch for code in self.codes if code.scratch > SMALL_SCRATCH), default=0)
 
     @property
     def length(self) -> int:
@@ -116,7 +114,7 @@ class Persistent:
         return max(0, min(self.teams, room // max(self._large, 1)))
 
     def _case(self, number: int, code: Code) -> str:
-        large = code.scratch > _SMALL_SCRATCH
+        large = code.scratch > SMALL_SCRATCH
         teams = self.large_teams if large else self.teams
         start, size = (self.teams * self._small, self._large) if large else (0, self._small)
         return f"""      case {number}: {{

@@ -1,0 +1,17 @@
+"""Pages whose snippets check their own results."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+
+def snippets(page):
+    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
+    return "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/layers.md"])
+def test_the_snippets_run(page):
+    assert "assert" in snippets(page)
+    exec(snippets(page), {})
