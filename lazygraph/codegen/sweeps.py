@@ -115,6 +115,7 @@ class Sweeper:
         self.registers: dict[Atom, Register] = {v: emitter.argument(word) for word, v in words}
         self.homes: dict[Value | Cell, Home] = {}
         self._names = itertools.count()
+        self._held = 1
         self._private_bytes = 0
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
@@ -149,7 +150,9 @@ class Sweeper:
         """Visit this thread's elements. A lone thread stops at the last valid one."""
         point = point or Point()
         alone = self.layouts.threads == 1
-        unroll = not alone and math.prod(s.repeats * s.run for s in layout.values()) <= _UNROLL
+        around = self._held  # a sweep inside another is unrolled for each of that one's elements
+        self._held *= math.prod(spread.repeats * spread.run for spread in layout.values())
+        unroll = not alone and self._held <= _UNROLL
         with ExitStack() as loops:
             for axis, spread in layout.items():
                 runs = ceil_div(self.valid_count(axis, point), spread.run)
@@ -157,6 +160,7 @@ class Sweeper:
                 repeat = loops.enter_context(self.loop(count, unroll))
                 point = self.step(point, axis, spread, repeat, valid=alone and spread.run == 1)
             yield point
+        self._held = around
 
     def step(
         self, point: Point, axis: Axis, spread: Spread, repeat: Int, valid: bool = False

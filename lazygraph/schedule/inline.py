@@ -29,14 +29,11 @@ _MAX_SPLICED = 1 << 18  # elements that all the spliced loads of a kernel comput
 def inline_producers(made: Steps) -> None:
     order, remaining = _Order(made.steps), []
     for number, step in enumerate(made.steps):
-        readers = [other for other in order.users[step.pointers[0][0]] if other != number]
-        consumers, formula = [made.steps[other] for other in readers], step.formula
-        if (
-            formula
-            and readers
-            and _all_take(consumers, step, formula, made)
-            and order.delay(number, readers)
-        ):
+        formula = step.formula
+        readers = order.users[step.pointers[0][0]][1:] if formula else []
+        consumers = [made.steps[other] for other in readers]
+        wanted = formula and readers and _all_take(consumers, step, formula, made)
+        if formula and wanted and order.delay(number, readers):
             for consumer in consumers:
                 _join(consumer, step, formula, made)
         else:

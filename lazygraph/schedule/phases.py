@@ -26,11 +26,8 @@ def find_phases(made: Steps, graph: nx.DiGraph[int]) -> tuple[nx.DiGraph[int], l
     last_write: dict[int, int] = {}  # the writes to a slot stay in program order
     for number, step in enumerate(made.steps):
         written = {access.slot for access in step.accesses if access.writes}
-        nbytes = sum(
-            made.slots[slot].nbytes
-            for slot in written - last_write.keys()
-            if made.slots[slot].is_temporary
-        )
+        fresh = (made.slots[slot] for slot in written if slot not in last_write)
+        nbytes = sum(slot.nbytes for slot in fresh if slot.is_temporary)
         bounds = [phases[n] + 1 for n in graph.pred[number]] + [
             last_write.get(s, 0) for s in written
         ]
