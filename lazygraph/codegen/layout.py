@@ -25,12 +25,14 @@ from .spread import (
     coalesced,
     fragment_columns,
     fragments,
+    held,
     power_of_two,
     project,
     vectorised,
 )
 
 _ACCUMULATORS = 160  # that a thread can hold; a kernel with more gets twice the threads
+_REPLICATED = 64  # elements; a thread holds no more of a tile only to match a wider one
 _TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
 
 
@@ -71,7 +73,8 @@ class Layouts:
         for axes in sorted(groups, key=lambda axes: (-len(axes), -volume(tuple(axes)))):
             same = [layout for layout in settled if axes == layout.keys()]
             wider = [layout for layout in settled if self.threads > 1 and axes < layout.keys()]
-            known = [project(layout, tuple(axes)) for layout in same + wider]
+            parts = (project(layout, tuple(axes)) for layout in wider)
+            known = same + [part for part in parts if held(part) <= _REPLICATED]
             settled.append(known[0] if known else self._for_accesses(groups[axes]))
             chosen |= dict.fromkeys(groups[axes], settled[-1])
         return chosen

@@ -50,7 +50,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
         return total
 
     if not exchanged:
-        with sweeper.sweep(kept) as point:
+        with sweeper.sweep(kept, nest=layout) as point:
             sweeper.store(sweeper.tile_access(root, point, home), partial(point))
         return
 
@@ -65,10 +65,10 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
 
     barriers.before(writes=[array])
     rank: Int = sum(sweeper.thread // bit % 2 * (1 << k) for k, bit in enumerate(exchanged))
-    with sweeper.sweep(kept) as point:
+    with sweeper.sweep(kept, nest=layout) as point:
         sweeper.store(sweeper.tile_access(root, point, slot(rank)), partial(point))
     barriers.before(reads=[array], writes=[home.array] if home.array.space is Space.LOCAL else [])
-    with sweeper.sweep(kept) as point:
+    with sweeper.sweep(kept, nest=layout) as point:
         first = sweeper.load(sweeper.tile_access(root, point, slot(0)), root.dtype)
         total = sweeper.emitter.variable(first)
         with sweeper.loop(peers - 1, unroll=peers <= 8) as peer:
@@ -92,7 +92,7 @@ def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Re
     start = emitter.constant(identity(root.op, root.dtype), root.dtype)
     total = emitter.variable(emitter.splat(start, run * outer.width))
     factors = _factors(root) if operand not in sweeper.homes else ()
-    with sweeper.sweep(over, outer) as point:
+    with sweeper.sweep(over, outer, sweeper.layouts.of_sweep[root]) as point:
         so_far = emitter.get(total)
         if factors:
             a, b = (sweeper.value(factor, point) for factor in factors)

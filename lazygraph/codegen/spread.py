@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ..ir.integers import Int, ceil_div, round_up
@@ -59,6 +60,11 @@ Layout = dict[Axis, Spread]  # the innermost axis is last, and only it has runs
 
 def project(layout: Layout, axes: Axes) -> Layout:
     return {axis: spread for axis, spread in layout.items() if axis in axes}
+
+
+def held(layout: Layout) -> int:
+    """The elements that each thread has."""
+    return math.prod(spread.repeats * spread.run for spread in layout.values())
 
 
 def power_of_two(value: int) -> int:

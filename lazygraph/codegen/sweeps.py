@@ -38,7 +38,7 @@ from ..lang.program import (
 from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
 from .layout import Layouts
-from .spread import Layout, Spread
+from .spread import Layout, Spread, held
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
 _MAX_PRIVATE_BYTES = 2 << 20  # of a group: PoCL puts them on a stack, and crashes if they overflow
@@ -115,7 +115,6 @@ class Sweeper:
         self.registers: dict[Atom, Register] = {v: emitter.argument(word) for word, v in words}
         self.homes: dict[Value | Cell, Home] = {}
         self._names = itertools.count()
-        self._held = 1
         self._private_bytes = 0
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
@@ -146,13 +145,16 @@ class Sweeper:
         return integers.minimum(axis.extent, point.resolve(axis.stop - axis.start))
 
     @contextmanager
-    def sweep(self, layout: Layout, point: Point | None = None) -> Iterator[Point]:
-        """Visit this thread's elements. A lone thread stops at the last valid one."""
+    def sweep(
+        self, layout: Layout, point: Point | None = None, nest: Layout | None = None
+    ) -> Iterator[Point]:
+        """Visit this thread's elements. A lone thread stops at the last valid one.
+
+        `nest` is the whole loop nest, if this is only a part of one.
+        """
         point = point or Point()
         alone = self.layouts.threads == 1
-        around = self._held  # a sweep inside another is unrolled for each of that one's elements
-        self._held *= math.prod(spread.repeats * spread.run for spread in layout.values())
-        unroll = not alone and self._held <= _UNROLL
+        unroll = not alone and held(nest or layout) <= _UNROLL
         with ExitStack() as loops:
             for axis, spread in layout.items():
                 runs = ceil_div(self.valid_count(axis, point), spread.run)
@@ -160,7 +162,6 @@ class Sweeper:
                 repeat = loops.enter_context(self.loop(count, unroll))
                 point = self.step(point, axis, spread, repeat, valid=alone and spread.run == 1)
             yield point
-        self._held = around
 
     def step(
         self, point: Point, axis: Axis, spread: Spread, repeat: Int, valid: bool = False
