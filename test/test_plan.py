@@ -182,3 +182,14 @@ def test_long_programs_need_no_recursion():
     for _ in range(1500):
         x += 1
     assert x[0].item() == 1500
+
+
+def test_a_plan_still_runs_after_a_reader_that_it_evaluates_is_dropped():
+    x = lg.asarray([1, 2])
+    reader = x * 10
+    later = reader + 1
+    x += 5
+    plan = lg.plan(x)
+    del reader
+    plan.run()
+    assert (x.tolist(), later.tolist()) == ([6, 7], [11, 21])

@@ -59,11 +59,14 @@ def readers(state: UOp, seen: set[UOp]) -> list[UOp]:
     return found
 
 
-def gather(wanted: Iterable[UOp]) -> tuple[list[UOp], set[UOp]]:
-    """The nodes that must be scheduled, in program order, and the outputs among them."""
+def gather(wanted: Iterable[UOp], kept: Iterable[UOp] = ()) -> tuple[list[UOp], set[UOp]]:
+    """The nodes that must be scheduled, in program order, and the outputs among them.
+
+    `kept` will be settled whether or not anything holds them, which shields what reads them.
+    """
     outputs = set(wanted)
     found, pending = set(outputs), list(outputs)
-    seen: set[UOp] = set()
+    seen = set(kept)
     while pending:
         node = pending.pop()
         needed = list(node.src)
@@ -89,8 +92,8 @@ def gather(wanted: Iterable[UOp]) -> tuple[list[UOp], set[UOp]]:
 class Evaluation:
     def __init__(self, wanted: Iterable[UOp]) -> None:
         with _without_collection():
-            self.nodes, outputs = gather(wanted)
-            graph, self.variables = freeze(self.nodes, outputs)
+            self.nodes, self.outputs = gather(wanted)
+            graph, self.variables = freeze(self.nodes, self.outputs)
             key = (graph, settings.planner, settings.verify, settings.poison)
             self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), len(graph))
         self.schedule = self._compiled.schedule

@@ -127,7 +127,7 @@ class Plan:
             return True
         if [storage.state for storage in self._storages] != self._states:
             return True
-        return not set(gather(self._states)[0]) <= set(planned.nodes)
+        return not set(gather(self._states, planned.outputs)[0]) <= set(planned.nodes)
 
 
 def _refuse_under_jit(name: str) -> None:
