@@ -3,9 +3,9 @@
 from . import functional
 from .delta_net import DeltaNetState, GatedDeltaNet
 from .layers import CausalConv1d, Embedding, Linear, RMSNorm
-from .module import Module, ModuleList
+from .module import Module, ModuleList, Sequential
 
 __all__ = [
     "CausalConv1d", "DeltaNetState", "Embedding", "GatedDeltaNet", "Linear", "Module",
-    "ModuleList", "RMSNorm", "functional",
+    "ModuleList", "RMSNorm", "Sequential", "functional",
 ]  # fmt: skip

@@ -1,20 +1,51 @@
-"""The base of all layers."""
+"""The base of all layers, and the containers of layers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import lazygraph as lg
 
+from ..ir import dtypes
+from ..runtime.device import Device
 from ..tensor.jit import Watched
 
 
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _Slot(NamedTuple):
+    """An attribute that holds a tensor."""
+
+    key: str
+    module: Module
+    name: str
+    tensor: lg.Tensor
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.name in self.module._buffers
+
+    @property
+    def is_parameter(self) -> bool:
+        return not (self.is_buffer or self.name.startswith("_"))
+
+    @property
+    def is_saved(self) -> bool:
+        return self.is_parameter or self.module._buffers.get(self.name, False)
+
+
 class Module(Watched):
-    """Its weights are its tensor attributes, except those whose names start with an underscore.
+    """Its parameters are its tensor attributes, except buffers and names that start with `_`.
 
     `jit` sees writes to them, and the rebinding of any attribute.
     """
+
+    training = True
+    _buffers: Mapping[str, bool] = {}  # whether each belongs in the state dict
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -22,62 +53,184 @@ class Module(Watched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
+    def __repr__(self) -> str:
+        entries = [
+            f"{name}: {value.dtype}{list(value.shape)}"
+            if isinstance(value, lg.Tensor)
+            else f"{name}: {value!r}".replace("\n", "\n  ")
+            for name, value in vars(self).items()
+            if value is not None and not name.startswith("_")
+        ]
+        has_children = any(True for _ in self.children())
+        body = "\n  " + "\n  ".join(entries) + "\n" if has_children else ", ".join(entries)
+        return f"{type(self).__name__}({body})"
+
+    # Layers
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, child) for name, child in vars(self).items() if isinstance(child, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         yield prefix, self
-        for name, child in vars(self).items():
-            if isinstance(child, Module):
-                yield from child.named_modules(f"{prefix}.{name}".lstrip("."))
+        for name, child in self.named_children():
+            yield from child.named_modules(f"{prefix}.{name}".lstrip("."))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
 
-    def _weights(self) -> dict[str, tuple[Module, str]]:
-        return {
-            f"{prefix}.{name}".lstrip("."): (module, name)
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = bool(mode)
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    # Tensors
+
+    def register_buffer(self, name: str, tensor: lg.Tensor | None, persistent: bool = True) -> None:
+        """Add state that is not trained. Only a persistent buffer is in the state dict."""
+        # Past `Watched`, or else making any layer with a buffer would discard every capture.
+        vars(self)["_buffers"] = {**self._buffers, name: persistent}
+        setattr(self, name, tensor)
+
+    def _slots(self) -> list[_Slot]:
+        return [
+            _Slot(f"{prefix}.{name}".lstrip("."), module, name, value)
             for prefix, module in self.named_modules()
             for name, value in vars(module).items()
-            if isinstance(value, lg.Tensor) and not name.startswith("_")
-        }
+            if isinstance(value, lg.Tensor)
+        ]
+
+    def named_parameters(self, remove_duplicate: bool = True) -> Iterator[tuple[str, lg.Tensor]]:
+        """A tied weight comes once, under its first name."""
+        return _named((slot for slot in self._slots() if slot.is_parameter), remove_duplicate)
+
+    def parameters(self) -> Iterator[lg.Tensor]:
+        return (tensor for _, tensor in self.named_parameters())
+
+    def named_buffers(self, remove_duplicate: bool = True) -> Iterator[tuple[str, lg.Tensor]]:
+        return _named((slot for slot in self._slots() if slot.is_buffer), remove_duplicate)
+
+    def buffers(self) -> Iterator[lg.Tensor]:
+        return (tensor for _, tensor in self.named_buffers())
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move every tensor, and cast those that are real. Either argument may come alone."""
+        if dtype is None and not isinstance(device, str | Device | None):
+            device, dtype = None, device
+        if dtype is not None and dtypes.as_dtype(dtype) not in dtypes.FLOATS:
+            raise TypeError(f"to: expected a real dtype, got {dtype}")
+        slots = self._slots()
+        converted = {id(slot.tensor): _converted(slot.tensor, device, dtype) for slot in slots}
+        for slot in slots:
+            setattr(slot.module, slot.name, converted[id(slot.tensor)])
+        return self
 
     def state_dict(self) -> dict[str, lg.Tensor]:
-        return {key: getattr(module, name) for key, (module, name) in self._weights().items()}
+        """The parameters and persistent buffers themselves, not copies."""
+        return {slot.key: slot.tensor for slot in self._slots() if slot.is_saved}
 
-    def load_state_dict(self, state: Mapping[str, Any], assign: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], assign: bool = False, *, strict: bool = True
+    ) -> IncompatibleKeys:
         """Copy values into the weights or, with `assign`, take them as the weights, dtype and all.
 
-        Nothing changes unless the keys and shapes all match.
+        Nothing changes unless the shapes all match and, if `strict`, the keys too.
         """
         own = self.state_dict()
-        for problem, keys in [("missing", own.keys() - state), ("unexpected", state.keys() - own)]:
-            if keys:
-                more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-                raise ValueError(
-                    f"load_state_dict: {problem} weights {', '.join(sorted(keys)[:3])}{more}"
-                )
-        values = {key: lg.asarray(state[key], device=weight.device) for key, weight in own.items()}
-        for key, weight in own.items():
-            if values[key].shape != weight.shape:
-                raise ValueError(
-                    f"load_state_dict: {key} should have shape {weight.shape}, "
-                    f"not {values[key].shape}"
-                )
-        for key, (module, name) in self._weights().items():
-            if assign:
-                setattr(module, name, values[key])
-            else:
-                own[key].assign(values[key])
+        values = fitting("load_state_dict", own, state, strict)
+        for slot in self._slots():
+            if slot.key in values and assign:
+                setattr(slot.module, slot.name, values[slot.key])
+            elif slot.key in values:
+                slot.tensor.assign(values[slot.key])
+        return IncompatibleKeys(sorted(own.keys() - state), sorted(state.keys() - own))
+
+
+def _named(slots: Iterable[_Slot], remove_duplicate: bool) -> Iterator[tuple[str, lg.Tensor]]:
+    seen: set[int] = set()
+    for slot in slots:
+        if not (remove_duplicate and id(slot.tensor) in seen):
+            seen.add(id(slot.tensor))
+            yield slot.key, slot.tensor
+
+
+def _converted(x: lg.Tensor, device: Any, dtype: Any) -> lg.Tensor:
+    if dtype is not None and x.dtype in dtypes.FLOATS:
+        x = x.astype(dtype, copy=False)
+    return x if device is None else lg.asarray(x, device=device)
+
+
+def fitting(
+    name: str, own: Mapping[str, lg.Tensor], given: Mapping[str, Any], strict: bool = True
+) -> dict[str, lg.Tensor]:
+    """The given values as tensors beside their namesakes, once keys and shapes are checked."""
+    for problem, keys in [("missing", own.keys() - given), ("unexpected", given.keys() - own)]:
+        if keys and strict:
+            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
+            raise ValueError(f"{name}: {problem} weights {', '.join(sorted(keys)[:3])}{more}")
+    values = {key: lg.asarray(given[key], device=own[key].device) for key in own if key in given}
+    for key, value in values.items():
+        if value.shape != own[key].shape:
+            raise ValueError(f"{name}: {key} should have shape {own[key].shape}, not {value.shape}")
+    return values
 
 
 class ModuleList(Module):
     def __init__(self, modules: Iterable[Module] = ()) -> None:
-        for number, module in enumerate(modules):
-            setattr(self, str(number), module)
+        self.extend(modules)
+
+    def append(self, module: Module) -> Self:
+        return self.extend([module])
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        for number, module in enumerate(modules, len(self)):
+            self._add(str(number), module)
+        return self
+
+    def _add(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"{type(self).__name__}: expected Modules, got {type(module).__name__}")
+        setattr(self, name, module)
 
     def __iter__(self) -> Iterator[Any]:
-        return (value for name, value in vars(self).items() if name.isdecimal())
+        return self.children()
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self._add(list(self.named_children())[index][0], module)
+
+
+class Sequential(ModuleList):
+    """Its layers one after another. They are numbered, unless they come as one dict."""
+
+    def __init__(self, *layers: Any) -> None:
+        is_named = len(layers) == 1 and isinstance(layers[0], Mapping)
+        for name, layer in layers[0].items() if is_named else enumerate(layers):
+            self._add(str(name), layer)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Sequential(dict(list(self.named_children())[index]))
+        return super().__getitem__(index)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self:
+            x = layer(x)
+        return x
