@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from .dtypes import DType
 from .integers import Int
+from .origin import origin
 from .region import Region
 from .view import Shape, View
 
@@ -48,6 +49,8 @@ class Op(Enum):
 
 
 EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
+# These are no work of their own, and most operations make several.
+_WITHOUT_ORIGIN = frozenset({Op.BUFFER, Op.CONST, Op.VIEW, Op.AFTER, Op.PLACE})
 
 
 class Ramp(NamedTuple):
@@ -101,6 +104,7 @@ class UOp:
         "dtype",
         "holders",
         "op",
+        "origin",
         "recomputed",
         "reference",
         "serial",
@@ -115,6 +119,7 @@ class UOp:
         self.op, self.src, self.arg = op, src, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.serial = next(_serials)  # program order, which is also a topological order
+        self.origin = None if op in _WITHOUT_ORIGIN else origin(3)
         self.buffer: Any = None
         self.recomputed = False  # it was computed inside some kernel, and would be again
         self.holders = 0  # how many storages have this as their state

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import TraceError
 from ..ir import integers
+from ..ir.origin import line_of, origin
 from ..ir.region import Region
 from ..ir.uop import Op, UOp, ancestors
 from ..ir.view import View
@@ -20,16 +18,7 @@ from .evaluate import evaluate, lock
 from .storage import Trace, tracing
 from .tensor import Tensor
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _SPARSE_BYTES = 4096  # of gaps that cost less to download than to gather on the device
-
-
-def user_line() -> str:
-    """The innermost line outside this package that is running."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def realize(*tensors: Tensor) -> None:
@@ -55,8 +44,8 @@ def _untraced(tensor: Tensor, trace: Trace) -> Tensor:
     inputs, variables = {state for state, _ in trace.initial.values()}, freeze(nodes, set())[1]
     if not inputs.isdisjoint(nodes) or any(variable.traced for variable in variables):
         raise TraceError(
-            f"jit: {user_line()} reads a tensor on the host, but its value changes from call to "
-            "call; return it from the function instead"
+            f"jit: {line_of(origin())} reads a tensor on the host, but its value changes from call "
+            "to call; return it from the function instead"
         )
     clones: dict[UOp, UOp] = {}
     for node in nodes:
