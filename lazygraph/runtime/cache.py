@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from ..settings import settings
 
 T = TypeVar("T")
-_MAX_FILES = 16  # in each of 256 folders
+_MAX_FILES, _MAX_BYTES = 16, 4 << 20  # in each of 256 folders
 
 
 class Recent(Generic[T]):
@@ -48,6 +48,8 @@ def on_disk(key: str, make: Callable[[], bytes]) -> bytes:
     with suppress(OSError):
         saved = path.read_bytes()
         if saved[:32] == _checksum(name, saved[32:]):
+            with suppress(OSError):  # it may be read-only
+                os.utime(path)
             return saved[32:]
     content = make()
     with suppress(OSError):  # a cache that cannot be written only costs time
@@ -55,9 +57,17 @@ def on_disk(key: str, make: Callable[[], bytes]) -> bytes:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(_checksum(name, content) + content)
         os.replace(file.name, path)
-        for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MAX_FILES]:
-            old.unlink()
+        _trim(path.parent)
     return content
+
+
+def _trim(folder: Path) -> None:
+    """Keep the files that were used last, and the very last whatever its size."""
+    total = 0
+    for newer, path in enumerate(sorted(folder.iterdir(), key=os.path.getmtime, reverse=True)):
+        total += path.stat().st_size
+        if newer >= _MAX_FILES or (newer and total > _MAX_BYTES):
+            path.unlink()
 
 
 def _checksum(name: str, content: bytes) -> bytes:

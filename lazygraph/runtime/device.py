@@ -79,7 +79,7 @@ class Device(ABC):
     def __init__(self) -> None:
         self.slabs: list[Slab] = []
         self.released: deque[tuple[Slab, int, int]] = deque()
-        self._kernels: Recent[Kernel] = Recent(2048)
+        self._kernels: Recent[Kernel] = Recent(1024)
 
     def __repr__(self) -> str:
         return self.name

@@ -44,6 +44,7 @@ class _Compiled:
 
 
 plans: Recent[_Compiled] = Recent(200_000)  # by nodes
+_PLAN_WEIGHT = 200  # more for each plan, since even the smallest keeps machine code alive
 
 
 def readers(state: UOp, seen: set[UOp]) -> list[UOp]:
@@ -95,7 +96,8 @@ class Evaluation:
             self.nodes, self.outputs = gather(wanted)
             graph, self.variables = freeze(self.nodes, self.outputs)
             key = (graph, settings.planner, settings.verify, settings.poison)
-            self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), len(graph))
+            weight = len(graph) + _PLAN_WEIGHT
+            self._compiled = plans.get(key, lambda: _Compiled(schedule(graph)), weight)
         self.schedule = self._compiled.schedule
         slots = list(enumerate(self.schedule.slots))
         # The nodes that slots are before the run, and after it.

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from ...lang.target import CPU_TILES, Target
 
 PIPELINE = "O1"  # part of the key of cached code, so change it when `Machine.compile` changes
+# A linker keeps 8 KB of each library that it has unloaded, so each takes only this many.
+_LIBRARIES_PER_LINKER = 64
 _libraries = itertools.count()
 
 
@@ -21,8 +25,8 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     _initialize()
     # JITLink keeps code and its constants together. The older linker maps them apart, and in a
     # fragmented address space too far apart for 32-bit offsets.
@@ -69,13 +73,27 @@ class Machine:
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
         builder = llvm.create_pass_builder(machine, tuning)
-        builder.getModulePassManager().run(module, builder)
+        passes = builder.getModulePassManager()
+        passes.run(module, builder)
+        # llvmlite's own `close` resolves to a base class that frees nothing.
+        NewPassManager._dispose(passes)
+        passes.detach()
         return machine.emit_object(module)
 
 
-def link(image: bytes, *symbols: str) -> Any:
-    """Load an object file. The result maps symbols to addresses, which live as long as it does."""
-    library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+class Library(dict[str, int]):
+    """The addresses of symbols. Their code is unloaded when this is dropped."""
+
+
+def link(image: bytes, *symbols: str) -> Library:
+    """Load an object file."""
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
     for symbol in symbols:
-        library.export_symbol(symbol)
-    return library.link(_linker(), f"library{next(_libraries)}")
+        builder.export_symbol(symbol)
+    number = next(_libraries)
+    linker = _linker(number // _LIBRARIES_PER_LINKER)
+    tracker = builder.link(linker, f"library{number}")
+    library = Library({symbol: tracker[symbol] for symbol in symbols})
+    # Holding the linker here, out of any cycle, makes it outlive the tracker.
+    weakref.finalize(library, lambda _: tracker.close(), linker).atexit = False
+    return library
