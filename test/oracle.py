@@ -28,7 +28,8 @@ def open_device(name):
     if name == "fragments":
         real = open_opencl()
         room = min(real.target.local_bytes, 224 << 10)
-        target = replace(real.target, mma=True, shuffles=True, tiles=HOPPER_TILES, local_bytes=room)
+        hopper = dict(mma=True, warpgroups=True, shuffles=True, tiles=HOPPER_TILES)
+        target = replace(real.target, local_bytes=room, **hopper)
         return type(real)(name, real.device, target)
     return open_opencl() if name == "opencl" else lg.get_device(name)
 

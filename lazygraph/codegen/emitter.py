@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -73,6 +74,15 @@ class Access:
 
 
 @dataclass(frozen=True)
+class Slice:
+    """Sixteen steps of a product's depth, in a matrix that is swizzled in local memory."""
+
+    corner: Access
+    transposed: bool  # its rows run along the depth, and its panels along the other axis
+    panel: int  # elements from one panel to the next
+
+
+@dataclass(frozen=True)
 class Code:
     """A lowered kernel."""
 
@@ -89,8 +99,9 @@ class Emitter(ABC):
         self.scratch = 0
 
     def reserve(self, nbytes: int) -> int:
-        """The offset of a fresh part of the kernel's scratch memory."""
-        offset, self.scratch = self.scratch, self.scratch + round_up(nbytes, 128)
+        """The offset of a fresh part of the kernel's scratch memory, aligned as its size is."""
+        offset = round_up(self.scratch, math.gcd(nbytes, 1024))
+        self.scratch = offset + round_up(nbytes, 128)
         return offset
 
     def constant(self, value: dtypes.Number, dtype: DType) -> Register:
@@ -215,6 +226,10 @@ class GroupEmitter(Emitter):
         """The value that the thread whose number differs in these bits has."""
 
     @abstractmethod
+    def extreme(self, op: Math, a: Register, b: Register) -> Register:
+        """MAX or MIN of float32, in which -0 is below 0, so that the order does not matter."""
+
+    @abstractmethod
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
         """Four 8 by 8 matrices of halves, of which each thread of the warp names one row."""
 
@@ -223,6 +238,20 @@ class GroupEmitter(Emitter):
         self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
     ) -> list[Register]:
         """`c + a @ b` on fragments of 16 by 16, 16 by 8 and 16 by 8."""
+
+    @abstractmethod
+    def release_to_warpgroups(self) -> None:
+        """Before a barrier: let `multiply_async` see what this thread wrote to local memory."""
+
+    @abstractmethod
+    def multiply_async(
+        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
+        rights: list[Slice],
+    ) -> AbstractContextManager[None]:  # fmt: skip
+        """A warpgroup adds products of 64 rows to its totals, while the block does other work.
+
+        A thread has two rows of the totals, and may have four words of each left slice itself.
+        """
 
     @abstractmethod
     def copy_async(self, target: Access, source: Access) -> None:

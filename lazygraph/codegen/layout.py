@@ -20,6 +20,7 @@ from .products import Method, Product, Stage
 from .spread import (
     FRAGMENT,
     WARP,
+    WARPGROUP,
     Digit,
     Layout,
     coalesced,
@@ -29,6 +30,7 @@ from .spread import (
     power_of_two,
     project,
     vectorised,
+    warpgroup_fragments,
 )
 
 _ACCUMULATORS = 160  # that a thread can hold; a kernel with more gets twice the threads
@@ -42,7 +44,10 @@ class Layouts:
         self.sweeps, self.target = sweeps, target
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
         crowded = sum(volume(product.axes) for product in products) > target.threads * _ACCUMULATORS
+        tall = [product for product in products if product.method is Method.WARPGROUP]
+        crowded |= any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
         self.threads = target.threads * (2 if crowded and target.threads > 1 else 1)
+        self.swizzled = {operand for product in tall for operand in (product.left, product.right)}
         self.of_sweep = self._assign(products)
 
         self.of_tile: dict[Value | Cell, Layout] = {}
@@ -83,7 +88,7 @@ class Layouts:
         """Whether each thread of a sweep already holds the elements of the tile that it needs."""
         wanted = self.of_sweep[root]
         if isinstance(root, Product) and tile in (root.left, root.right):
-            if root.method is not Method.MMA or tile is root.right:
+            if root.method is Method.BLOCKED or tile is root.right:
                 return False
             wanted = wanted | {root.depth: fragment_columns(root.depth.extent, Digit())}
         return self.of_tile[tile] == project(wanted, tile.axes)
@@ -94,6 +99,8 @@ class Layouts:
     def _for_product(self, product: Product) -> Layout:
         if self.threads == 1:
             return self._vectorised(product.axes)
+        if product.method is Method.WARPGROUP:
+            return warpgroup_fragments(product.axes[0], product.axes[1], self.threads // WARP)
         if product.method is not Method.MMA:
             run = min(self.target.vector, power_of_two(volume(product.axes) // self.threads))
             return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)

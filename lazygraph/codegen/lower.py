@@ -23,6 +23,7 @@ from ..lang.program import (
     walk,
 )
 from ..lang.target import Target
+from ..lang.work import grows_with
 from .barriers import Barriers
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
 from .layout import Layouts
@@ -46,10 +47,15 @@ class _Lowering:
     def __init__(self, program: Program, sweeper: Sweeper) -> None:
         self.program, self.sweeper, self.emitter = program, sweeper, sweeper.emitter
         self.sweeps = sweeper.layouts.sweeps
-        self.barriers = Barriers(
-            sweeper.group.barrier if isinstance(self.emitter, GroupEmitter) else lambda: None
-        )
+        self.barriers = Barriers(self._barrier)
+        self.pipelines: list[Pipeline] = []  # of the loops that are open
         self.contested = self._contested_parameters()
+
+    def _barrier(self) -> None:
+        if isinstance(self.emitter, GroupEmitter):
+            if self.sweeper.layouts.swizzled:
+                self.emitter.release_to_warpgroups()
+            self.emitter.barrier()
 
     def _contested_parameters(self) -> set[Parameter]:
         """Those where two threads of a task may touch one element, and one of them write it."""
@@ -76,7 +82,9 @@ class _Lowering:
             task = sweeper.name(register, integers.greatest(count))
             for counter in reversed(self.program.grid):
                 size = integers.maximum(counter.stop, 1)
-                sweeper.registers[counter] = sweeper.index(task % size)
+                # The longest tasks go first, so that the workers finish together.
+                at = size - 1 - task % size if grows_with(self.program, counter) else task % size
+                sweeper.registers[counter] = sweeper.index(at)
                 task = task // size
             self.block(body)
 
@@ -103,7 +111,9 @@ class _Lowering:
         with trips as trip, self.barriers.block(repeats=True):
             sweeper.registers[loop.counter] = trip
             pipeline.advance(loop.counter.expr)
+            self.pipelines.append(pipeline)
             self.block(loop.body)
+            self.pipelines.pop()
         pipeline.drain()
 
     def synchronise(self, root: Instruction, home: Home | None = None) -> None:
@@ -133,7 +143,9 @@ class _Lowering:
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)
         elif isinstance(root, Product):
-            lower_product(sweeper, root, home)
+            with lower_product(sweeper, root, home):
+                for pipeline in self.pipelines[-1:]:
+                    pipeline.during(root)
         else:
             updates_shared = isinstance(root, Assign) and home.array.space is Space.LOCAL
             with (self.owned if updates_shared else sweeper.sweep)(layout) as point:

@@ -1,22 +1,37 @@
-"""Lower a product: in blocks of registers, or on matrix fragments."""
+"""Lower a product: in blocks of registers, or on the matrix fragments of a warp or four."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
+from ..lang.program import Axis, Value
 from . import arithmetic
-from .emitter import Access, Register, Space
+from .emitter import Access, Array, Register, Slice, Space
 from .products import Method, Product, plain_load
-from .spread import FRAGMENT, WARP
-from .sweeps import Home, Point, Sweeper
+from .spread import FRAGMENT, WARP, WARPGROUP
+from .sweeps import Home, Point, Sweeper, Swizzled
 
 _PREFETCH_BYTES = 4096
 _MAX_ROWS = 12
 
 
-def lower_product(sweeper: Sweeper, product: Product, home: Home) -> None:
-    (_on_fragments if product.method is Method.MMA else _in_blocks)(sweeper, product, home)
+@contextmanager
+def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[None]:
+    """The block is for work that the product does not depend on, which it may overlap."""
+    if product.method is Method.WARPGROUP:
+        with _totals(sweeper, product, home) as totals, _on_warpgroups(sweeper, product, totals):
+            yield
+        return
+    yield
+    if product.method is Method.MMA:
+        with _totals(sweeper, product, home) as totals:
+            _on_fragments(sweeper, product, totals)
+    else:
+        _in_blocks(sweeper, product, home)
 
 
 def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
@@ -63,11 +78,52 @@ def _accumulate(product: Product, total: Register, left: Register, right: Regist
     return arithmetic.compute(Math.ADD, [total, term], product.dtype, product.dtype)
 
 
-def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
+@contextmanager
+def _totals(sweeper: Sweeper, product: Product, home: Home) -> Iterator[Home]:
+    """Registers that start as the initial value, and end up as the product."""
+    layout = sweeper.layouts.of_sweep[product]
+    totals = home if home.by_register else sweeper.allocate(product, private=True)
+    with sweeper.sweep(layout) as point:
+        initial = sweeper.value(product.initial, point)
+        sweeper.store(sweeper.tile_access(product, point, totals), initial)
+    yield totals
+    if totals is not home:
+        with sweeper.sweep(layout) as point:
+            total = sweeper.emitter.load(sweeper.tile_access(product, point, totals))
+            sweeper.store(sweeper.tile_access(product, point, home), total)
+
+
+def _on_warpgroups(
+    sweeper: Sweeper, product: Product, totals: Home
+) -> AbstractContextManager[None]:
+    (rows, columns), depth = product.axes, product.depth
+    layout, steps = sweeper.layouts.of_sweep[product], ceil_div(depth.extent, FRAGMENT)
+    width = layout[columns].coverage // layout[columns].far.size
+
+    def slices(operand: Value, free: Axis, first: Int) -> list[Slice]:
+        home = sweeper.homes[operand]
+        assert isinstance(home, Swizzled)
+        corners = (Point().moved(free, first).moved(depth, k * FRAGMENT) for k in range(steps))
+        transposed = operand.axes[-1] is free
+        return [Slice(sweeper.tile_access(operand, at), transposed, home.panel) for at in corners]
+
+    lefts: list[Slice] | Array
+    if sweeper.homes[product.left].by_register:
+        lefts = sweeper.emitter.allocate(Space.PRIVATE, dtypes.uint32, steps * 4)
+        with sweeper.loop(steps, unroll=True) as k:
+            for n, word in enumerate(_fragments(sweeper, product, 0, 0, k)):
+                sweeper.store(sweeper.access(lefts, dtypes.uint32, k * 4 + n, Point()), word)
+    else:
+        group = layout[rows].far.read(sweeper.thread) // WARPGROUP
+        lefts = slices(product.left, rows, group * WARPGROUP * FRAGMENT)
+    rights = slices(product.right, columns, layout[columns].far.read(sweeper.thread) * width)
+    return sweeper.group.multiply_async(product.left.dtype, totals.array, width, lefts, rights)
+
+
+def _on_fragments(sweeper: Sweeper, product: Product, totals: Home) -> None:
     emitter, (rows, columns), depth = sweeper.group, product.axes, product.depth
     layout = sweeper.layouts.of_sweep[product]
     down, across = layout[rows], layout[columns]
-    totals = home if home.by_register else sweeper.allocate(product, private=True)
     lefts = emitter.allocate(Space.PRIVATE, dtypes.uint32, down.repeats * 2)
 
     def total(point: Point) -> Access:
@@ -84,8 +140,6 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
         for place, after in zip(places, emitter.mma(product.left.dtype, a, right, before)):
             emitter.store(place, after)
 
-    with sweeper.sweep(layout) as point:
-        sweeper.store(total(point), sweeper.value(product.initial, point))
     with sweeper.loop(ceil_div(depth.extent, FRAGMENT), unroll=True) as k:
         with sweeper.loop(down.repeats // 2, unroll=True) as m:
             for place, word in zip(left(m), _fragments(sweeper, product, 0, m, k)):
@@ -95,9 +149,6 @@ def _on_fragments(sweeper: Sweeper, product: Product, home: Home) -> None:
             with sweeper.loop(down.repeats // 2, unroll=True) as m:
                 multiply(m, n * 2, right[:2])
                 multiply(m, n * 2 + 1, right[2:])
-    if totals is not home:
-        with sweeper.sweep(layout) as point:
-            sweeper.store(sweeper.tile_access(product, point, home), emitter.load(total(point)))
 
 
 def _fragments(sweeper: Sweeper, product: Product, side: int, tile: Int, k: Int) -> list[Register]:

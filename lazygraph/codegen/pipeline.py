@@ -8,23 +8,22 @@ from ..ir import integers
 from ..ir.integers import Int
 from ..lang.program import Load, Loop, Program, at_start
 from .barriers import Barriers
-from .products import Stage
+from .products import Method, Product, Stage
 from .sweeps import Point, Sweeper
 
-_MOST_COPIES = 3
+_MOST_COPIES = 4
 
 
 class Pipeline:
     def __init__(self, sweeper: Sweeper, barriers: Barriers, program: Program, loop: Loop) -> None:
         self.sweeper, self.barriers, self.loop = sweeper, barriers, loop
         stages = [s for s in loop.body if isinstance(s, Stage) and self._is_plain_copy(s, program)]
-        padded = sweeper.layouts.padded
-        nbytes = sum(
-            padded[s.axes[0]] * (padded[s.axes[1]] * s.dtype.itemsize + 16) for s in stages
-        )
+        nbytes = sum(sweeper.arrange(stage).size * stage.dtype.itemsize for stage in stages)
+        products = (product for product in loop.body if isinstance(product, Product))
+        self._cover = next((p for p in products if p.method is Method.WARPGROUP), None)
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
         whole, used = sweeper.target.local_bytes, sweeper.emitter.scratch
-        room = whole // 2 if whole // 2 - used >= 2 * nbytes else whole * 3 // 4
+        room = whole // 2 if whole // 2 - used >= 2 * nbytes else whole * 7 // 8
         self.copies = min(_MOST_COPIES, (room - used) // max(nbytes, 1))
         self.stages = stages if self.copies > 1 else []
         self.homes = {stage: sweeper.allocate(stage, self.copies) for stage in self.stages}
@@ -55,9 +54,14 @@ class Pipeline:
         if self.stages:
             self.sweeper.group.await_copies(self.copies - 2)
             self.barriers.now()
-            self._issue(trip + (self.copies - 1))
+            self.during(None)
             for stage, home in self.homes.items():
                 self.sweeper.homes[stage] = replace(home, base=trip % self.copies * home.size)
+
+    def during(self, product: Product | None) -> None:
+        """The next copies start while a product runs by itself, or else at the top of the trip."""
+        if self.stages and product is self._cover:
+            self._issue(self.loop.counter.expr + (self.copies - 1))
 
     def drain(self) -> None:
         """After the loop. The copies past its end write zeros, which must land before any reuse."""

@@ -35,6 +35,7 @@ class Method(Enum):
     BLOCKED = auto()  # a block of rows by a vector of columns, accumulated in registers
     PAIRED = auto()  # the same, on operands that hold two bfloat16 in each word
     MMA = auto()  # matrix fragments spread over a warp
+    WARPGROUP = auto()  # the same for four warps, whose instruction reads local memory itself
 
 
 @dataclass(eq=False)
@@ -109,6 +110,9 @@ class _Chooser(Rewriter):
             for value in (dot.left, dot.right)
         )
         method = Method.MMA if mma else Method.BLOCKED
+        rows, columns = dot.axes
+        if mma and self.target.warpgroups and 32 < rows.extent <= 128 and columns.extent <= 256:
+            method = Method.WARPGROUP
         return Product(dot.axes, dot.dtype, left, right, dot.initial, dot.depth, method)
 
     def _for_one_thread(self, dot: Dot) -> Value:

@@ -13,7 +13,7 @@ from ..ir.scalar import Math, identity
 from ..lang.program import Apply, Reduce, Value
 from . import arithmetic
 from .barriers import Barriers
-from .emitter import Register, Space
+from .emitter import GroupEmitter, Register, Space
 from .spread import WARP, Layout, project
 from .sweeps import Home, Point, Sweeper
 
@@ -26,6 +26,9 @@ def across_lanes(op: Math, value: Register) -> Register:
 
 
 def _combine(op: Math, a: Register, b: Register) -> Register:
+    is_extreme = op in (Math.MAX, Math.MIN) and a.dtype == dtypes.float32
+    if is_extreme and isinstance(a.emitter, GroupEmitter):
+        return a.emitter.extreme(op, a, b)
     return arithmetic.compute(op, [a, b], a.dtype, a.dtype)
 
 
@@ -41,12 +44,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     def partial(point: Point) -> Register:
         total = _in_thread(sweeper, root, over, point)
         for bit in shuffled:
-            other = sweeper.group.shuffle(total, bit)
-            if root.op in (Math.MAX, Math.MIN):
-                # Both partners put the lower thread's value first, and so pick the same zero.
-                upper = sweeper.index(sweeper.thread // bit % 2) != 0
-                total, other = upper.select(other, total), upper.select(total, other)
-            total = _combine(root.op, total, other)
+            total = _combine(root.op, total, sweeper.group.shuffle(total, bit))
         return total
 
     if not exchanged:

@@ -10,6 +10,8 @@ from ..lang.program import Axes, Axis
 
 WARP = 32
 FRAGMENT = 16  # a matrix instruction's rows and depth, and the columns of two of them
+WARPGROUP = 4  # warps that share one matrix instruction, with a fragment's rows each
+PANEL = 64  # halves in a row of the local memory that a warpgroup multiplies from
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,16 @@ def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WA
 
 def fragment_columns(extent: int, warps: Digit) -> Spread:
     return Spread.covering(round_up(extent, FRAGMENT * warps.size), 2, Digit(4, 1), warps)
+
+
+def warpgroup_fragments(rows: Axis, columns: Axis, warps: int) -> Layout:
+    """Each warp has one fragment's rows. Spare warpgroups share out whole panels of columns."""
+    down = round_up(ceil_div(rows.extent, FRAGMENT), WARPGROUP)
+    across = warps // down if columns.extent % (PANEL * warps // down) == 0 else 1
+    return {
+        rows: Spread(2, 1, Digit(8, 4), Digit(down, WARP)),
+        columns: fragment_columns(columns.extent, Digit.of(across, WARP * down)),
+    }
 
 
 def fragments(rows: Axis, columns: Axis, warps: int, most_down: int) -> Layout:

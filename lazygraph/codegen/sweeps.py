@@ -7,14 +7,14 @@ import math
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
 from ..errors import DeviceError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
-from ..ir.integers import Atom, Compound, Int, Variable, ceil_div, leaves
+from ..ir.integers import Atom, Compound, Int, Variable, ceil_div, leaves, round_up
 from ..ir.scalar import Math
 from ..lang.program import (
     Apply,
@@ -38,7 +38,7 @@ from ..lang.program import (
 from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
 from .layout import Layouts
-from .spread import Layout, Spread, held
+from .spread import PANEL, Layout, Spread, held
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
 _MAX_PRIVATE_BYTES = 2 << 20  # of a group: PoCL puts them on a stack, and crashes if they overflow
@@ -105,6 +105,21 @@ class Home:
             at = point.at[axis]
             address += (at.register if self.by_register else at.offset) * step
         return address
+
+
+@dataclass
+class Swizzled(Home):
+    """A matrix of halves in panels of columns, where row `i` has its runs of eight permuted by `i`.
+
+    Eight rows of one column then lie in different banks, with no padding.
+    """
+
+    panel: int = 0  # elements from the start of one to the next
+
+    def address(self, point: Point) -> Int:
+        column, row = (point.at[axis].offset for axis in self.strides)
+        run = integers.exclusive_or(column % PANEL // 8, row % 8)
+        return self.base + column // PANEL * self.panel + row * PANEL + run * 8 + column % 8
 
 
 class Sweeper:
@@ -202,6 +217,8 @@ class Sweeper:
         a, b = (self.index(operand, point, dtype) for operand in (atom.left, atom.right))
         if atom.function is operator.mul:
             return a * b
+        if atom.function is integers.exclusive_or:
+            return a ^ b
         if atom.function is integers.minimum:
             return (a < b).select(a, b)
         op = Math.MOD if atom.function is operator.mod else Math.FLOORDIV
@@ -266,16 +283,26 @@ class Sweeper:
         self.emitter.store(access, self.emitter.splat(value.to(access.dtype), access.width))
 
     def allocate(self, tile: Value | Cell, copies: int = 1, private: bool = False) -> Home:
+        home = self.arrange(tile, private)
+        space = Space.PRIVATE if private or tile not in self.layouts.shared else Space.LOCAL
+        return replace(home, array=self.array(space, tile.dtype, home.size * copies))
+
+    def arrange(self, tile: Value | Cell, private: bool = False) -> Home:
+        """Where a tile's elements would lie, in an array that is yet to be allocated."""
         layout, shared = self.layouts.of_tile[tile], tile in self.layouts.shared and not private
-        by_register = self.layouts.threads > 1 and not shared
+        by_register, array = self.layouts.threads > 1 and not shared, Array("", Space.PRIVATE)
+        if shared and tile in self.layouts.swizzled:
+            (rows, columns), padded = tile.axes, self.layouts.padded
+            panel = round_up(padded[rows], 8) * PANEL
+            size = panel * ceil_div(padded[columns], PANEL)
+            return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel)
         strides, size = {}, 1
         for axis, spread in reversed(layout.items()):
             strides[axis] = size
             size *= spread.repeats * spread.run if by_register else self.layouts.padded[axis]
             if shared and len(strides) == 1 < len(layout):
                 size += 16 // tile.dtype.itemsize  # so that a column's elements lie in many banks
-        space = Space.LOCAL if shared else Space.PRIVATE
-        return Home(self.array(space, tile.dtype, size * copies), strides, size, by_register)
+        return Home(array, strides, size, by_register)
 
     def array(self, space: Space, dtype: DType, count: int) -> Array:
         if space is Space.PRIVATE and self.layouts.threads > 1:

@@ -224,6 +224,14 @@ def maximum(a: Int, b: Int) -> Int:
     return -minimum(-a, -b)
 
 
+def exclusive_or(a: Int, b: Int) -> Int:
+    """Of two numbers that are not negative."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a ^ b
+    bits = max(greatest(a), greatest(b)).bit_length()
+    return Compound(exclusive_or, a, b, 0, (1 << bits) - 1).expr
+
+
 def product(values: Iterable[Int]) -> Int:
     result: Int = 1
     for value in values:

@@ -59,7 +59,7 @@ TENSOR_CORE_TILES = Tiles(
     delta_columns=4,
 )
 HOPPER_TILES = replace(
-    TENSOR_CORE_TILES, matmul_half=(128, 128, 64), attention_half=(64, 32), delta_chunk=(32, 16)
+    TENSOR_CORE_TILES, matmul_half=(128, 256, 64), attention_half=(128, 128), delta_chunk=(32, 16)
 )
 
 
@@ -73,6 +73,7 @@ class Target:
     local_bytes: int = 0  # of memory that a work-group shares
     shuffles: bool = False  # threads of a warp can exchange registers
     mma: bool = False  # half-precision `dot` runs on matrix fragments
+    warpgroups: bool = False  # or, if it is tall, on four warps at once, straight from local memory
 
     @property
     def panel(self) -> int:

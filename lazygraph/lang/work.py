@@ -63,6 +63,19 @@ def _ranges(index: Int) -> Iterator[Any]:
                 yield from _ranges(axis.expr)
 
 
+def grows_with(program: Program, counter: Counter) -> bool:
+    """Whether the last of a counter's tasks makes more trips round some loop than the first."""
+
+    def trips(loop: Loop, at: int) -> int:
+        stop = loop.counter.stop
+        return integers.evaluate(
+            stop, {a: a.greatest for a in integers.leaves(stop)} | {counter: at}
+        )
+
+    loops = (block for block, _ in walk(program.body) if isinstance(block, Loop))
+    return any(trips(loop, counter.greatest) > trips(loop, 0) for loop in loops)
+
+
 def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
     """Bytes, with each element counted once however often it is loaded, and operations."""
     if isinstance(program, Native):

@@ -15,8 +15,8 @@ from ...ir import dtypes
 from ...ir.dtypes import DType, bool_, float32, int32, int64, uint16, uint32
 from ...ir.scalar import Math
 from .. import arithmetic
-from ..emitter import Access, Array, Code, GroupEmitter, Register, Space
-from ..spread import WARP
+from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space
+from ..spread import PANEL, WARP
 from .wrappers import launched
 
 _OPERATORS = {
@@ -283,6 +283,10 @@ class OpenCLEmitter(GroupEmitter):
             value.dtype
         )
 
+    def extreme(self, op: Math, a: Register, b: Register) -> Register:
+        tied = self.apply(Math.AND if op is Math.MAX else Math.OR, a.view(uint32), b.view(uint32))
+        return (a == b).select(tied.view(float32), arithmetic.compute(op, [a, b], float32, float32))
+
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
         self._publish([row.base.to(int32)])
         group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
@@ -315,6 +319,41 @@ class OpenCLEmitter(GroupEmitter):
                 right = element(pair + number % 2, (k >> 3) + 4)
                 self.set(total, left.fma(right, self.get(total)))
         return [self.get(total) for total in totals]
+
+    def release_to_warpgroups(self) -> None:
+        """A barrier is enough."""
+
+    def _in_slice(self, part: Slice, free: Register, k: Register) -> Register:
+        at = free * PANEL + k
+        if part.transposed:
+            at = free / PANEL * part.panel + k * PANEL + free % PANEL
+        at = part.corner.base + at
+        return self.load(replace(part.corner, base=at ^ ((at >> 3) & 56)))
+
+    @contextmanager
+    def multiply_async(
+        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
+        rights: list[Slice],
+    ) -> Iterator[None]:  # fmt: skip
+        yield
+        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
+        for step, right in enumerate(rights):
+            if isinstance(lefts, Array):
+                words = (self.constant(step * 4 + word, int32) for word in range(4))
+                self._publish([self.load(Access(lefts, uint32, 1, at)) for at in words])
+            with self.loop(self.constant(16 * columns // 2, int32)) as trip:
+                k, held = trip & 15, trip >> 4
+                lower, at = held / (columns // 4), held % (columns // 4)
+                if isinstance(lefts, Array):
+                    word = self._from_lane(group * 4 + ((k & 7) >> 1), (k >> 3) * 2 + lower)
+                    a = (word >> ((k & 1) * 16).view(uint32)).to(uint16)
+                else:
+                    row = ((self.thread() >> 5) & 3) * 16 + lower * 8 + group
+                    a = self._in_slice(lefts[step], row, k)
+                b = self._in_slice(right, (at >> 1) * 8 + pair + (at & 1), k)
+                a, b = (arithmetic.cast(half, dtype, float32) for half in (a, b))
+                place = Access(totals, float32, 1, held)
+                self.store(place, a.fma(b, self.load(place)))
 
     def copy_async(self, target: Access, source: Access) -> None:
         self.store(target, self.load(source))

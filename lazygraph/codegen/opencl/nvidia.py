@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from ...ir import dtypes
 from ...ir.dtypes import DType, float32, uint16, uint32
 from ...ir.scalar import Math
-from ..emitter import Access, Register
+from ..emitter import Access, Array, Code, Register, Slice
 from .emitter import OpenCLEmitter
 
+# The OpenCL front end refuses Hopper's own instructions, so they pass through it as comments.
+HIDDEN = "// sm_90a: "
 _CONSTRAINTS = {uint16: "h", uint32: "r", float32: "f"}
 _HALVES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 
@@ -22,23 +27,35 @@ def _list(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
+def revealed(ptx: bytes) -> bytes:
+    """A built program's text, with its hidden instructions put to use."""
+    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HIDDEN.encode(), b"")
+
+
 class NvidiaEmitter(OpenCLEmitter):
+    def __init__(self, is_gpu: bool) -> None:
+        super().__init__(is_gpu)
+        self.uses_warpgroups = False
+
     def _asm(
         self, text: str, outputs: Sequence[DType], inputs: Sequence[str], memory: bool = False
     ) -> list[Register]:
         results = [Register(self, (self.fresh(dtype),), dtype, 1) for dtype in outputs]
         written = ", ".join(_operand(result).replace('"', '"=', 1) for result in results)
         clobbers = ' : "memory"' if memory else ""
-        volatile = "" if text.startswith("cvt") else " volatile"
+        volatile = "" if text.startswith(("cvt", "max", "min", "ex2")) else " volatile"
         self.line(f'__asm__{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
         return results
 
-    def _each_lane(self, text: str, value: Register, result: DType) -> Register:
+    def _each_lane(self, text: str, result: DType, *values: Register) -> Register:
+        width = max(value.width for value in values)
         lanes = [
-            self._asm(text, [result], [_operand(self.part(value, n, 1))])
-            for n in range(value.width)
+            self._asm(
+                text, [result], [_operand(self.part(self.splat(v, width), n, 1)) for v in values]
+            )
+            for n in range(width)
         ]
-        return Register(self, tuple(lane.code[0] for (lane,) in lanes), result, value.width)
+        return Register(self, tuple(lane.code[0] for (lane,) in lanes), result, width)
 
     def _local(self, access: Access) -> str:
         return f'"r"((uint)(ulong){self.address(access)})'
@@ -47,10 +64,24 @@ class NvidiaEmitter(OpenCLEmitter):
         return True
 
     def widen_half(self, bits: Register, dtype: DType) -> Register:
-        return self._each_lane(f"cvt.f32.{_HALVES[dtype]} %0, %1", bits, float32)
+        return self._each_lane(f"cvt.f32.{_HALVES[dtype]} %0, %1", float32, bits)
 
     def narrow_half(self, value: Register, dtype: DType) -> Register:
-        return self._each_lane(f"cvt.rn.{_HALVES[dtype]}.f32 %0, %1", value, uint16)
+        if value.width == 1:
+            return self._each_lane(f"cvt.rn.{_HALVES[dtype]}.f32 %0, %1", uint16, value)
+        even, odd = (Register(self, value.code[n::2], float32, value.width // 2) for n in (0, 1))
+        words = self._each_lane(f"cvt.rn.{_HALVES[dtype]}x2.f32 %0, %2, %1", uint32, even, odd)
+        return self.register(uint16, [f"{word} >> {n}" for word in words.code for n in (0, 16)])
+
+    def extreme(self, op: Math, a: Register, b: Register) -> Register:
+        return self._each_lane(f"{op.name.lower()}.NaN.f32 %0, %1, %2", float32, a, b)
+
+    def finish(self, name: str, threads: int) -> Code:
+        code = super().finish(name, threads)
+        return replace(code, function="") if self.uses_warpgroups else code  # it fills a group
+
+    def release_to_warpgroups(self) -> None:
+        self._asm("fence.proxy.async.shared::cta", [], [], memory=True)
 
     def barrier(self) -> None:
         """Only this team's threads, so that several teams can share a work-group."""
@@ -58,7 +89,7 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def shuffle(self, value: Register, partner: int) -> Register:
         text = f"shfl.sync.bfly.b32 %0, %1, {partner}, 31, -1"
-        return self._each_lane(text, value.view(uint32), uint32).view(value.dtype)
+        return self._each_lane(text, uint32, value.view(uint32)).view(value.dtype)
 
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
         text = (
@@ -73,6 +104,47 @@ class NvidiaEmitter(OpenCLEmitter):
         operands = ", ".join([_list(0, 4), _list(4, 4), _list(8, 2), _list(10, 4)])
         text = f"mma.sync.aligned.m16n8k16.row.col.{kinds} {operands}"
         return self._asm(text, [float32] * 4, [_operand(value) for value in a + b + c])
+
+    def _descriptor(self, part: Slice) -> str:
+        """Its address, the steps between panels and between eights of rows, and the swizzle."""
+        fields = (part.panel // 8 if part.transposed else 1) << 16 | 1024 // 16 << 32 | 1 << 62
+        return f'"l"((((uint)(ulong){self.address(part.corner)} & 0x3ffff) >> 4) + {fields:#x}ul)'
+
+    @contextmanager
+    def multiply_async(
+        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
+        rights: list[Slice],
+    ) -> Iterator[None]:  # fmt: skip
+        self.uses_warpgroups, half = True, _HALVES[dtype]
+        pairs = (row * columns // 4 + at for at in range(0, columns // 4, 2) for row in (0, 1))
+        held = [f'"+f"({totals.name}[{pair + n}])' for pair in pairs for n in (0, 1)]
+        inputs: list[str] = []
+
+        def passed(*operands: str) -> str:
+            inputs.extend(operands)
+            first = len(held) + len(inputs) - len(operands)
+            return _list(first, len(operands)) if len(operands) > 1 else f"%{first}"
+
+        def emit(*instructions: str) -> None:
+            text = "".join(f"{HIDDEN}wgmma.{instruction};\\n" for instruction in instructions)
+            self.line(
+                f'__asm__ volatile("{text}" : {", ".join(held)} : {", ".join(inputs)} : "memory");'
+            )
+
+        steps = []
+        for step, right in enumerate(rights):
+            if isinstance(lefts, Array):
+                left, flags = passed(*(f'"r"({lefts.name}[{step * 4 + n}])' for n in range(4))), []
+            else:
+                left, flags = passed(self._descriptor(lefts[step])), [lefts[step].transposed]
+            operands = [_list(0, len(held)), left, passed(self._descriptor(right)), "1, 1, 1"]
+            operands += [str(int(flag)) for flag in (*flags, right.transposed)]
+            kind = f"m64n{columns}k16.f32.{half}.{half}"
+            steps.append(f"mma_async.sync.aligned.{kind} {', '.join(operands)}")
+        emit("fence.sync.aligned", *steps, "commit_group.sync.aligned")
+        yield
+        inputs.clear()
+        emit("wait_group.sync.aligned 0")
 
     def copy_async(self, target: Access, source: Access) -> None:
         size = "16" if source.mask is None else f"{source.mask.code[0]} ? 16 : 0"

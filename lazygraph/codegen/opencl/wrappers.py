@@ -46,7 +46,7 @@ static inline global uchar *locate(SLABS, long address) {{
 }}
 {function}
 {_entry(threads)} {{
-  local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(128)));
+  local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
   run(get_group_id(0), get_num_groups(0), 0, get_local_id(0), PASS_SLABS, table + at,
       (local uchar *)scratch, errors + at);
