@@ -35,16 +35,28 @@ def _power_of_two(exponent: Register) -> Register:
     return ((exponent + 127) << 23).view(float32)
 
 
+def _exponential(rest: Register, shifted: Register, base: float) -> Register:
+    """`base ** rest`, times two to the integer in the low bits of `shifted`."""
+    mantissa = _polynomial(rest, [math.log(base) ** n / math.factorial(n) for n in range(8)])
+    exponent = shifted.view(int32) - dtypes.to_bits(_TO_INTEGER, float32)
+    half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
+    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+
+
 def exp(x: Register) -> Register:
     vanishes = x < -104.0
     x = vanishes.select(0.0, (x > 89.0).select(89.0, x))
     shifted = x.fma(1 / math.log(2), _TO_INTEGER)
     twos = shifted - _TO_INTEGER
     rest = twos.fma(-_LN2_LOW, twos.fma(-_LN2_HIGH, x))
-    mantissa = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    exponent = shifted.view(int32) - dtypes.to_bits(_TO_INTEGER, float32)
-    half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
-    return vanishes.select(0.0, mantissa * _power_of_two(half) * _power_of_two(exponent - half))
+    return vanishes.select(0.0, _exponential(rest, shifted, math.e))
+
+
+def exp2(x: Register) -> Register:
+    vanishes = x < -150.0
+    x = vanishes.select(0.0, (x > 129.0).select(129.0, x))
+    shifted = x + _TO_INTEGER
+    return vanishes.select(0.0, _exponential(x - (shifted - _TO_INTEGER), shifted, 2))
 
 
 def expm1(x: Register) -> Register:
@@ -96,5 +108,5 @@ def erf(x: Register) -> Register:
 
 
 FUNCTIONS: dict[Math, Callable[[Register], Register]] = {
-    Math(function.__name__): function for function in (exp, expm1, tanh, log, log1p, erf)
+    Math(function.__name__): function for function in (exp, exp2, expm1, tanh, log, log1p, erf)
 }

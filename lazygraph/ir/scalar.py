@@ -22,6 +22,7 @@ class Math(Enum):
     ROUND = "round"
     SQRT = "sqrt"
     EXP = "exp"
+    EXP2 = "exp2"
     EXPM1 = "expm1"
     LOG = "log"
     LOG1P = "log1p"
@@ -61,7 +62,7 @@ COMPARISONS = frozenset({Math.LT, Math.LE, Math.EQ, Math.NE})
 ROUNDINGS = frozenset({Math.FLOOR, Math.CEIL, Math.TRUNC, Math.ROUND})
 BITWISE = frozenset({Math.NOT, Math.AND, Math.OR, Math.XOR, Math.SHL, Math.SHR})
 TRANSCENDENTAL = frozenset(
-    {Math.EXP, Math.EXPM1, Math.LOG, Math.LOG1P, Math.SIN, Math.COS, Math.TANH, Math.ERF}
+    {Math.EXP, Math.EXP2, Math.EXPM1, Math.LOG, Math.LOG1P, Math.SIN, Math.COS, Math.TANH, Math.ERF}
 )
 REAL_VALUED = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FMA}
 COSTLY = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FLOORDIV, Math.MOD, Math.POW}

@@ -48,11 +48,14 @@ def attention(
         start, stop = part * share, lang.minimum(stop, (part + 1) * share)
 
     queries, wide = q[b, head, t, depth], dtypes.accumulator(q.dtype)
+    # Powers of two cost less, but the least float that a mask may add has no room to be scaled.
+    is_added = mask is not None and mask.dtype != lg.bool
+    power, unit = (lang.exp, 1.0) if is_added else (lambda x: lang.values.apply(lang.values.Math.EXP2, x), math.log(2))
     peak = lang.carry(-math.inf, rows, dtype=wide)
     total = lang.carry(0, rows, dtype=wide)
     mixed = lang.carry(0, rows, columns, dtype=wide)
     for keys in lang.tiles(start, stop, block=width):
-        scores = lang.dot(queries, k[b, shared, keys, depth].astype(q.dtype)) * scale
+        scores = lang.dot(queries, k[b, shared, keys, depth].astype(q.dtype)) * (scale / unit)
         if mask is not None:
             allowed = mask[b, head, t, keys]
             scores = (
@@ -64,14 +67,14 @@ def attention(
             scores = lang.where(keys <= t + offset, scores, -math.inf)
         new_peak = lang.maximum(peak, lang.max(scores, keys))
         base = lang.where(new_peak == -math.inf, 0, new_peak)
-        weights, shrink = lang.exp(scores - base), lang.exp(peak - base)
+        weights, shrink = power(scores - base), power(peak - base)
         total.set(total * shrink + lang.sum(weights, keys))
         values = v[b, shared, keys, columns].astype(q.dtype)
         mixed.set(lang.dot(weights.astype(q.dtype), values, mixed * shrink))
         peak.set(new_peak)
     out[part, b, t, head, columns] = mixed * lang.where(total == 0, 0, 1 / total)
     if log_total is not None:
-        log_total[part, b, t, head, 0] = peak + lang.log(total)
+        log_total[part, b, t, head, 0] = peak * unit + lang.log(total)
 
 
 @lg.kernel
