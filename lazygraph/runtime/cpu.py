@@ -18,7 +18,7 @@ from ..ir.integers import round_up
 from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
-from .device import Buffer, Device, Kernel, Slab, rows
+from .device import Buffer, Check, Device, Failures, Kernel, Slab, rows
 from .native import load_native
 from .pool import pool
 
@@ -65,12 +65,16 @@ class CPU(Device):
     def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         return buffer.slab.memory[buffer.offset + offset :][:nbytes]
 
-    def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
-        errors = np.zeros(len(kernels), np.int32) if checked else None
+    def run(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> Failures:
+        errors = np.zeros(len(kernels), np.int32) if checks else None
         pool(settings.threads).run(table, len(kernels), errors, self._scratch)
         return [] if errors is None else errors.nonzero()[0].tolist()
 
-    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:
+    def time(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> tuple[Failures, list[float]]:
         workers, errors, seconds = pool(settings.threads), np.zeros(len(kernels), np.int32), []
         for number, (at, _) in enumerate(rows(table.tolist())):
             began = time.perf_counter()

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from ..schedule.freelist import FreeList, padded
 from ..settings import settings
 from .cache import Recent
 
+T = TypeVar("T")
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
 
 
@@ -36,13 +37,40 @@ class Fault(NamedTuple):
     lasting: bool  # otherwise a write was skipped, and the buffer is usable once that is reported
 
 
+class Later(ABC, Generic[T]):
+    """What a device will tell the host, once it is through the work that was queued before."""
+
+    @property
+    @abstractmethod
+    def is_ready(self) -> bool: ...
+
+    @abstractmethod
+    def result(self) -> T:
+        """Waits if it must."""
+
+
+class Demand:
+    """Shared by the buffers that one result of a plan has, run after run."""
+
+    runs = 0  # how many more will expect the host to read it
+
+
+class Status:
+    """What the host knows of a buffer's contents. Holding it keeps no device memory."""
+
+    fault: Fault | None = None
+    writer = 0  # the number of the last run that wrote it and whose faults were not known at once
+    copy: Later[np.ndarray] | None = None  # of the whole buffer, on its way to the host
+    demand: Demand | None = None
+
+
 class Buffer:
-    __slots__ = ("address", "device", "fault", "nbytes", "offset", "slab")
+    __slots__ = ("address", "device", "nbytes", "offset", "slab", "status")
 
     def __init__(self, device: Device, slab: Slab, offset: int, nbytes: int) -> None:
         self.device, self.slab, self.offset, self.nbytes = device, slab, offset, nbytes
         self.address = slab.address + offset
-        self.fault: Fault | None = None
+        self.status = Status()
 
     def __del__(self) -> None:
         # This can run in the middle of an allocation, so it only leaves a note for the next one.
@@ -69,12 +97,23 @@ class Launch(NamedTuple):
 HEADER = len(Launch._fields)
 
 
+class Check(NamedTuple):
+    """A row of a table whose kernel may meet an index out of range."""
+
+    row: int
+    record: int  # the word that its arguments start at
+
+
+Failures = list[int] | Later[list[int]]  # the rows that did
+
+
 class Device(ABC):
     name: str
     description: str
     target: Target
     memory: int  # bytes
     compile_errors: tuple[type[Exception], ...]
+    is_asynchronous = False  # a run returns before it is over
 
     def __init__(self) -> None:
         self.slabs: list[Slab] = []
@@ -158,13 +197,21 @@ class Device(ABC):
     def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
         """Bytes that stay as they are only until the device next runs something."""
 
-    @abstractmethod
-    def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
-        """Run a table, a row for each kernel. If `checked`, give the rows that met a bad index."""
+    def expect_download(self, buffer: Buffer) -> None:
+        """A hint, so that the download need not wait for work that is queued from now on."""
+        return
 
     @abstractmethod
-    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:
-        """Like a checked `run`, and also give each row's seconds."""
+    def run(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> Failures:
+        """Run a table, a row for each kernel."""
+
+    @abstractmethod
+    def time(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> tuple[Failures, list[float]]:
+        """Like `run`, and also give each row's seconds."""
 
     @abstractmethod
     def synchronize(self) -> None: ...

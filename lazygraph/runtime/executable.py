@@ -21,7 +21,7 @@ from ..lang.work import measure
 from ..schedule import Schedule
 from ..settings import settings
 from . import faults, profile
-from .device import HEADER, Buffer, Device, Kernel, rows
+from .device import HEADER, Buffer, Check, Demand, Device, Failures, Kernel, rows
 
 Given = Collection[tuple[int, Buffer]]  # slots, each with its buffer
 
@@ -33,7 +33,7 @@ class _Table:
     kernels: list[Kernel]
     sources: np.ndarray  # the frame's word that each word starts from
     addends: np.ndarray
-    can_fail: bool
+    checks: list[Check]
 
 
 class _Transfer(NamedTuple):
@@ -48,10 +48,11 @@ class _Poison(NamedTuple):
 class Frame:
     """The words of a run. Whoever runs often on much the same buffers keeps one of their own."""
 
-    __slots__ = ("array", "buffers", "words")
+    __slots__ = ("array", "buffers", "statuses", "words")
 
     def __init__(self, size: int, buffers: Given) -> None:
         self.array, self.buffers = np.zeros(size, np.int64), buffers
+        self.statuses = {slot: buffer.status for slot, buffer in buffers}
         self.words = self.array.data  # sets one word several times faster than the array does
 
 
@@ -71,6 +72,10 @@ class Executable:
         self._integers: dict[Expr, int] = {}
         self._parts = list(self._divide(range(len(schedule.steps)) if order is None else order))
         self._frame = self.frame(())
+        accesses = (access for step in schedule.steps for access in step.accesses)
+        self._written = {access.slot for access in accesses if access.writes} & self._word.keys()
+        self._demands = [Demand() for _ in self.fresh]
+        self._is_asynchronous = any(slot.device.is_asynchronous for _, slot in slots)
 
     def _divide(self, order: Sequence[int]) -> Iterator[_Table | _Transfer | _Poison]:
         steps, slots = self.schedule.steps, self.schedule.slots
@@ -104,13 +109,15 @@ class Executable:
 
     def _table(self, device: Device, steps: list[int]) -> _Table:
         words: list[tuple[int, int]] = []
-        kernels, can_fail = [], False
+        kernels: list[Kernel] = []
+        checks = []
         phase: set[int] = set()
         for number in steps:
             step = self.schedule.steps[number]
             assert step.program is not None
+            if step.program.can_fail:
+                checks.append(Check(len(kernels), len(words) + HEADER))
             kernels.append(device.kernel(step.program))
-            can_fail |= step.program.can_fail
             waits = not phase.isdisjoint(self.schedule.dependencies.pred[number])
             phase = set() if waits else phase
             phase.add(number)
@@ -123,7 +130,7 @@ class Executable:
                 words.append((self._word[owner], start + offset))
             words += map(self._integer, step.scalars)
         sources, addends = np.array(words, np.int64).T.copy()
-        return _Table(device, steps, kernels, sources, addends, can_fail)
+        return _Table(device, steps, kernels, sources, addends, checks)
 
     def frame(self, given: Given) -> Frame:
         """A frame that has these slots' buffers already, so that runs need not give them."""
@@ -146,7 +153,7 @@ class Executable:
         for value, word in self._integers.items():
             words[word] = integers.evaluate(value, values)
 
-        failed: list[int] = []
+        outcomes = []
         buffers: dict[Any, Buffer] = {}  # by owner; most runs never need them
         for part in self._parts:
             if not isinstance(part, _Table):
@@ -158,12 +165,29 @@ class Executable:
             if profile.active:
                 found = self._timed(part, table)
             else:
-                found = part.device.run(part.kernels, table, part.can_fail)
+                found = part.device.run(part.kernels, table, part.checks)
             if found:
-                failed += [part.steps[row] for row in found]
-        if failed or faults.alive:
-            faults.spread(self.schedule, set(failed), self._buffers(frame, given, made))
-        return made[: len(self.fresh)]
+                outcomes.append(faults.Outcome(part.steps, found))
+        del made[len(self.fresh) :]
+        if outcomes or self._is_asynchronous or faults.log or faults.alive:
+            self._note(outcomes, frame, given, made)
+        return made
+
+    def _note(
+        self, outcomes: list[faults.Outcome], frame: Frame, given: Given, fresh: list[Buffer]
+    ) -> None:
+        """Bring the buffers' statuses up to date with a run."""
+        others = (*given, *zip(self.fresh, fresh))
+        statuses = frame.statuses | {slot: buffer.status for slot, buffer in others}
+        for slot in self._written:
+            statuses[slot].copy = None
+        # A result that the host has been reading sets out now, ahead of whatever is queued next.
+        for buffer, demand in zip(fresh, self._demands):
+            buffer.status.demand = demand
+            if demand.runs:
+                demand.runs -= 1
+                buffer.device.expect_download(buffer)
+        faults.record(self.schedule, outcomes, statuses, self._written)
 
     def _buffers(self, frame: Frame, given: Given, made: list[Buffer]) -> dict[Any, Buffer]:
         return dict([*frame.buffers, *given, *zip(self._owners, made)])
@@ -178,8 +202,8 @@ class Executable:
         owner, start = self._place(part[0])
         buffers[owner].device.upload(buffers[owner], data, start)
 
-    def _timed(self, part: _Table, table: np.ndarray) -> list[int]:
-        failed, times = part.device.time(part.kernels, table)
+    def _timed(self, part: _Table, table: np.ndarray) -> Failures:
+        failed, times = part.device.time(part.kernels, table, part.checks)
         words = table.tolist()
         for number, (at, _), seconds in zip(part.steps, rows(words), times):
             step = self.schedule.steps[number]

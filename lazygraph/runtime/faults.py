@@ -4,15 +4,22 @@ A kernel that meets one skips the access and sets its error word. What it comput
 computed from that, is then marked, and raises when it is read. A new value stays marked until it is
 overwritten. Older data that was written in place, such as a model's cache, is usable again once the
 error has been raised anywhere.
+
+A device may report its error words after the run has returned. That run and those after it then
+wait in a log, from which marks are spread in order.
 """
 
 from __future__ import annotations
 
+import itertools
+import os
 import weakref
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from ..schedule import Schedule
-from .device import Buffer, Fault
+from .device import Buffer, Failures, Fault, Later, Status
 
 
 class _Message(str):
@@ -22,27 +29,77 @@ class _Message(str):
     __eq__, __hash__ = object.__eq__, object.__hash__  # two failures may have the same text
 
 
-alive: set[weakref.ref[_Message]] = set()  # While this is empty, no buffer is marked.
+class Outcome(NamedTuple):
+    """Of one table."""
+
+    steps: Sequence[int]  # of its rows
+    failures: Failures
 
 
-def _current(buffer: Buffer) -> Fault | None:
-    fault: Any = buffer.fault
+class _Run(NamedTuple):
+    number: int
+    schedule: Schedule
+    outcomes: list[Outcome]
+    statuses: dict[int, Status]  # by slot
+
+
+# While both of these are empty, no buffer is marked or about to be.
+alive: set[weakref.ref[_Message]] = set()
+log: deque[_Run] = deque()
+_numbers = itertools.count(1)
+
+
+def _current(status: Status) -> Fault | None:
+    fault: Any = status.fault
     if fault and not fault.lasting and fault.message.was_raised:
-        buffer.fault = None
-    return buffer.fault
+        status.fault = None
+    return status.fault
 
 
 def report(buffer: Buffer) -> None:
-    """Raise if the buffer is marked."""
-    fault: Any = _current(buffer)
+    """Raise if the buffer is marked. This waits for no run after the last that wrote it."""
+    while log and log[0].number <= buffer.status.writer:
+        _settle_oldest()
+    if _current(buffer.status):
+        settle()  # what is queued already has used the data while it was marked
+    fault: Any = _current(buffer.status)
     if fault:
         fault.message.was_raised = True
         raise IndexError(str(fault.message))
 
 
-def spread(schedule: Schedule, failed: set[int], buffers: dict[Any, Buffer]) -> None:
+def record(
+    schedule: Schedule, outcomes: list[Outcome], statuses: dict[int, Status], written: Iterable[int]
+) -> None:
+    """Log a run, and settle those that need no waiting."""
+    log.append(_Run(number := next(_numbers), schedule, outcomes, statuses))
+    for slot in written:
+        statuses[slot].writer = number
+    while log and all(x.is_ready for _, x in log[0].outcomes if isinstance(x, Later)):
+        _settle_oldest()
+
+
+def settle() -> None:
+    while log:
+        _settle_oldest()
+
+
+os.register_at_fork(before=settle)  # a child cannot ask the device
+
+
+def _settle_oldest() -> None:
+    run, failed = log[0], set()
+    for steps, failures in run.outcomes:
+        rows = failures.result() if isinstance(failures, Later) else failures
+        failed |= {steps[row] for row in rows}
+    if failed or alive:
+        _spread(run.schedule, failed, run.statuses)
+    log.popleft()
+
+
+def _spread(schedule: Schedule, failed: set[int], statuses: dict[int, Status]) -> None:
     """Mark what a run computed from its failed steps or from marked buffers, and nothing else."""
-    marks = {slot: _current(buffer) for slot, buffer in buffers.items() if buffer.fault}
+    marks = {slot: _current(status) for slot, status in statuses.items() if status.fault}
     if not failed and not marks:
         return
     for number, step in enumerate(schedule.steps):
@@ -62,5 +119,5 @@ def spread(schedule: Schedule, failed: set[int], buffers: dict[Any, Buffer]) -> 
                 marks[index] = old if old and old.lasting else Fault(message, lasting)
             elif index not in reads and step.overwrites(region, slot):
                 marks[index] = None
-    for slot in marks.keys() & buffers.keys():
-        buffers[slot].fault = marks[slot]
+    for index in marks.keys() & statuses.keys():
+        statuses[index].fault = marks[index]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,14 +21,15 @@ from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings
 from .cache import Recent, on_disk
-from .device import HEADER, Buffer, Device, Kernel, Slab, rows
+from .device import HEADER, Buffer, Check, Device, Failures, Kernel, Slab, rows
 from .persistent import Chain, chain
+from .staging import SLOT_BYTES, Staging
 
 _FIRST_SLAB = 256 << 20
 _MAX_GROUPS = 1 << 20
-_MAX_UPLOADS = 64  # in flight, each with its own copy of the data
 _PERSIST_AFTER = 3
 _ASYNC_BYTES = 1 << 20
+_EXPECTED_RUNS = 4  # after a result was read, so many more runs send theirs to the host unasked
 
 
 def is_gpu(device: Any) -> bool:
@@ -84,6 +84,7 @@ class _Replay:
 
 class OpenCL(Device):
     compile_errors = (cl.RuntimeError,)
+    is_asynchronous = True
 
     def __init__(self, name: str, device: Any, target: Target | None = None) -> None:
         super().__init__()
@@ -93,7 +94,7 @@ class OpenCL(Device):
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
         self._process = os.getpid()
-        self._uploads: deque[Any] = deque(maxlen=_MAX_UPLOADS)  # dropping one waits for it
+        self._staging = Staging(self._queue)
         self._table = self._errors = self._words(8)
         self._binding = 0
         self._bound: list[Slab] = []
@@ -160,24 +161,36 @@ class OpenCL(Device):
         return None
 
     def _write(self, memory: Any, data: np.ndarray, offset: int) -> None:
-        wait = data.nbytes > _ASYNC_BYTES
-        raw = np.array(data, order="C", copy=None if wait else True).reshape(-1).view(np.uint8)
-        event = cl.enqueue_copy(self.queue, memory, raw, dst_offset=offset, is_blocking=wait)
-        if not wait:
-            self._uploads.append(event)
+        if data.nbytes <= _ASYNC_BYTES:
+            self._staging.write(self.queue, memory, offset, data)
+        else:
+            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            cl.enqueue_copy(self.queue, memory, raw, dst_offset=offset)
 
     def upload(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        buffer.status.copy = None
         if data.nbytes:
             self._write(buffer.slab.memory, data, buffer.offset + offset)
 
+    def expect_download(self, buffer: Buffer) -> None:
+        if 0 < buffer.nbytes <= SLOT_BYTES:
+            place = (buffer.slab.memory, buffer.offset, buffer.nbytes)
+            buffer.status.copy = self._staging.read(self.queue, *place, np.copy)
+            self.queue.flush()
+
     def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        queue, status = self.queue, buffer.status
+        if status.demand:
+            status.demand.runs = _EXPECTED_RUNS
+        if status.copy:
+            return status.copy.result()[offset : offset + nbytes]
         data = np.empty(nbytes, np.uint8)
         if nbytes:
-            cl.enqueue_copy(self.queue, data, buffer.slab.memory, src_offset=buffer.offset + offset)
+            cl.enqueue_copy(queue, data, buffer.slab.memory, src_offset=buffer.offset + offset)
         return data
 
     def _send(self, table: np.ndarray) -> None:
-        """Error words start at zero, and are cleared again whenever one is found set."""
+        """Error words start at zero, and are cleared again whenever they are read."""
         if table.nbytes > self._table.size or self._bound != self.slabs:
             size = max(2 * table.nbytes, self._table.size)
             self._table, self._errors = self._words(size), self._words(size)
@@ -210,14 +223,20 @@ class OpenCL(Device):
             launcher.kernel.set_arg(number, argument)
         launcher.binding = self._binding
 
-    def _failures(self, table: np.ndarray) -> list[int]:
-        errors = np.empty(len(table) + 1, np.int32)
-        cl.enqueue_copy(self.queue, errors, self._errors)
-        if not errors.any():
+    def _failures(self, checks: Sequence[Check]) -> Failures:
+        if not checks:
             return []
-        self._write(self._errors, np.zeros_like(errors), 0)
-        found = rows(table.tolist())
-        return [number for number, (at, _) in enumerate(found) if errors[at + HEADER]]
+        first = checks[0].record
+        zeros = np.zeros(checks[-1].record + 1 - first, np.int32)
+
+        def failed(data: np.ndarray) -> list[int]:
+            errors = data.view(np.int32)
+            return [row for row, at in checks if errors[at - first]] if errors.any() else []
+
+        offset = first * zeros.itemsize
+        failures = self._staging.read(self.queue, self._errors, offset, zeros.nbytes, failed)
+        self._write(self._errors, zeros, offset)
+        return failures
 
     def _replay(self, kernels: Sequence[Kernel], table: np.ndarray) -> _Replay:
         """A persistent kernel is slow to build, so it waits until a table has run a few times."""
@@ -232,7 +251,9 @@ class OpenCL(Device):
                 replay.launcher = self._persistent.get(source, lambda: self._build(source))
         return replay
 
-    def run(self, kernels: Sequence[Kernel], table: np.ndarray, checked: bool) -> list[int]:
+    def run(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> Failures:
         replay = self._replay(kernels, table) if self._can_persist and settings.persistent else None
         if replay and replay.chain and replay.launcher:
             self._send(replay.chain.table(table))
@@ -243,14 +264,18 @@ class OpenCL(Device):
             cl.enqueue_nd_range_kernel(self.queue, replay.launcher.kernel, (size,), (threads,))
         else:
             self._launch(self.queue, kernels, table)
-        return self._failures(table) if checked else []
+        failures = self._failures(checks)
+        self.queue.flush()
+        return failures
 
-    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[list[int], list[float]]:
+    def time(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> tuple[Failures, list[float]]:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         timed = cl.CommandQueue(self.queue.context, properties=profiling)
         events = self._launch(timed, kernels, table)
         timed.finish()
-        return self._failures(table), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
+        return self._failures(checks), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
 
     def synchronize(self) -> None:
         self.queue.finish()
