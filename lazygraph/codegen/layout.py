@@ -44,6 +44,7 @@ class Layouts:
         self.sweeps, self.target = sweeps, target
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
         crowded = sum(volume(product.axes) for product in products) > target.threads * _ACCUMULATORS
+        self.is_alone = crowded  # a processor has no registers for a second such group
         tall = [product for product in products if product.method is Method.WARPGROUP]
         crowded |= any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
         self.threads = target.threads * (2 if crowded and target.threads > 1 else 1)

@@ -23,7 +23,8 @@ class Pipeline:
         self._cover = next((p for p in products if p.method is Method.WARPGROUP), None)
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
         whole, used = sweeper.target.local_bytes, sweeper.emitter.scratch
-        room = whole // 2 if whole // 2 - used >= 2 * nbytes else whole * 7 // 8
+        is_shared = not sweeper.layouts.is_alone and whole // 2 - used >= 2 * nbytes
+        room = whole // 2 if is_shared else whole * 7 // 8
         self.copies = min(_MOST_COPIES, (room - used) // max(nbytes, 1))
         self.stages = stages if self.copies > 1 else []
         self.homes = {stage: sweeper.allocate(stage, self.copies) for stage in self.stages}
