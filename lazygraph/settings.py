@@ -21,6 +21,7 @@ class Settings:
     device: Any = os.environ.get("LAZYGRAPH_DEVICE") or "cpu"
     cache: str = os.environ.get("LAZYGRAPH_CACHE", "")  # empty: the user's cache folder
     threads: int = _count("LAZYGRAPH_THREADS", 0)  # 0: one for each core that we may use
+    local_rank: int = 0  # among this machine's MPI ranks, which take its GPUs in turn
     debug: int = _count("LAZYGRAPH_DEBUG", 0)  # 1: print plans; 2: and each kernel's source
     replay: bool = bool(_count("LAZYGRAPH_REPLAY", 1))
     persistent: bool = True  # on a GPU, let a chain of short kernels become one

@@ -18,7 +18,14 @@ def get_device(name: Any = None) -> Device:
         return name
     if not isinstance(name, str):
         raise TypeError(f"a device is named by a string, not by {type(name).__name__}")
-    return _open("opencl:0" if name == "opencl" else name)
+    return _open(_own_opencl(settings.local_rank) if name == "opencl" else name)
+
+
+@cache
+def _own_opencl(local_rank: int) -> str:
+    from .opencl import find_devices, is_gpu
+
+    return f"opencl:{local_rank % max(sum(map(is_gpu, find_devices())), 1)}"
 
 
 @cache
@@ -36,7 +43,7 @@ def _open(name: str) -> Device:
         raise DeviceError("no OpenCL device was found: install your GPU's OpenCL driver, or PoCL")
     if number >= len(found):
         raise DeviceError(f"there is no {name}: the last OpenCL device is opencl:{len(found) - 1}")
-    return OpenCL("opencl" if number == 0 else name, found[number])
+    return OpenCL("opencl" if name == _own_opencl(settings.local_rank) else name, found[number])
 
 
 def best_device() -> Device:

@@ -1,0 +1,11 @@
+"""Several processes that compute together. Needs the `mpi` extra, and an MPI to launch them.
+
+Importing this joins the job: the process takes its share of the machine, and from then on an
+uncaught exception ends every rank.
+"""
+
+from .collectives import all_gather, all_reduce, broadcast
+from .exchange import barrier
+from .job import rank, size
+
+__all__ = ["all_gather", "all_reduce", "barrier", "broadcast", "rank", "size"]

@@ -1,0 +1,53 @@
+"""The collectives. Every rank must call the same ones in the same order, on tensors alike."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import lazygraph as lg
+
+from ..ir import dtypes
+from ..tensor import shapes
+from .exchange import Kind, exchange
+from .job import rank, size
+
+
+def all_reduce(x: Any, op: str = "sum") -> lg.Tensor:
+    """The "sum", "mean", "max" or "min" of every rank's `x`, element by element."""
+    x = lg.asarray(x)
+    if op in ("max", "min"):  # MPI's own would lose NaNs
+        return getattr(_stacked(x), op)(axis=0)
+    if op not in ("sum", "mean"):
+        raise ValueError(f"all_reduce: op must be sum, mean, max or min, got {op!r}")
+    dtype = getattr(x[None], op)(axis=0).dtype
+    total = _summed(x.astype(dtypes.accumulator(dtype), copy=False))
+    return (total / size() if op == "mean" else total).astype(dtype, copy=False)
+
+
+def all_gather(x: Any, axis: int = 0) -> lg.Tensor:
+    """Every rank's `x`, joined along an axis in the order of the ranks."""
+    x = lg.asarray(x)
+    axis = shapes.as_axis("all_gather", axis, x.ndim)
+    joined = (*x.shape[:axis], size() * x.shape[axis], *x.shape[axis + 1 :])
+    parts = _stacked(x)
+    if isinstance(joined[axis], int):
+        return lg.moveaxis(parts, 0, axis).reshape(joined)
+    return lg.concat(list(parts), axis=axis)
+
+
+def broadcast(x: Any, root: int = 0) -> lg.Tensor:
+    """The root's `x`. On other ranks `x` gives only the shape, dtype and device."""
+    if not 0 <= operator.index(root) < size():
+        raise ValueError(f"broadcast: root must be a rank from 0 to {size() - 1}, got {root}")
+    return exchange(Kind.BROADCAST, lg.asarray(x), operator.index(root))
+
+
+def _summed(x: lg.Tensor) -> lg.Tensor:
+    return exchange(Kind.ALL_REDUCE, x)
+
+
+def _stacked(x: lg.Tensor) -> lg.Tensor:
+    parts = lg.empty((size(), *x.shape), x.dtype, "cpu")
+    parts[rank(), ...] = x.to_device("cpu")
+    return exchange(Kind.ALL_GATHER, parts).to_device(x.device)

@@ -1,0 +1,131 @@
+"""Every rank can make every rank's data, so NumPy says what each collective must give."""
+
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import lazygraph as lg
+from lazygraph import distributed
+from lazygraph.distributed import all_gather, all_reduce, broadcast
+from lazygraph.testing import scrambled
+
+RANK, SIZE = distributed.rank(), distributed.size()
+
+
+def data(*shape, dtype=np.float32, seed=0):
+    """Small whole numbers, whose sums are exact in any order."""
+    everyones = np.random.default_rng(seed).integers(0, 100, (SIZE, *shape)).astype(dtype)
+    return everyones, lg.asarray(everyones[RANK, ...])
+
+
+def same(found, expected):
+    assert found.device is lg.get_device()
+    assert_array_equal(found.numpy(), expected, strict=True)
+
+
+def check_values():
+    everyones, x = data(3, 5)
+    same(all_reduce(x), everyones.sum(0))
+    same(all_reduce(x.T[1:]), everyones.sum(0).T[1:])
+    same(all_reduce(x[0, 0]), everyones[:, 0, 0].sum())
+    same(all_reduce(x[:0]), everyones[0, :0])
+    assert_allclose(all_reduce(x, "mean").numpy(), everyones.mean(0), rtol=1e-6)
+    same(all_gather(x), np.concatenate(everyones))
+    same(all_gather(x, axis=-1), np.concatenate(everyones, -1))
+    same(broadcast(x, SIZE - 1), everyones[-1])
+    same(x, everyones[RANK])
+    for at in range(SIZE):
+        everyones[at, 0, at] = np.nan
+    same(all_reduce(everyones[RANK], "max"), everyones.max(0))
+
+
+def check_dtypes():
+    everyones, x = data(7, dtype=np.int8)
+    same(all_reduce(x), everyones.sum(0))
+    same(all_gather(x > 50), everyones.ravel() > 50)
+    everyones, x = data(7, dtype=lg.bfloat16)
+    same(all_reduce(x), everyones.astype(np.float32).sum(0).astype(lg.bfloat16))
+    same(broadcast(x), everyones[0])
+
+
+def check_program_order():
+    everyones, x = data(4)
+    before = all_reduce(x)
+    x += 1
+    x[:2] = all_reduce(x)[2:]
+    x.realize()
+    same(before, everyones.sum(0))
+    same(x, np.concatenate([everyones.sum(0)[2:] + SIZE, everyones[RANK, 2:] + 1]))
+
+
+def check_jit_with_run_time_sizes():
+    step = lg.jit(lambda x: (all_reduce(x), all_gather(x, 1), all_gather(x, 2), broadcast(x)))
+    for length in (6, 1, 4):
+        everyones, x = data(2, 6, 3, seed=length)
+        found, parts = step(x[:, : lg.variable("n", 1, 6).bind(length)]), everyones[:, :, :length]
+        expected = parts.sum(0), np.concatenate(parts, 1), np.concatenate(parts, 2), parts[0]
+        for pair in zip(found, expected):
+            same(*pair)
+    assert step.captures == 1
+
+
+def check_any_order_of_kernels():
+    """The collectives are all alike, so MPI would pair the wrong ones without complaint."""
+    everyones, x = data(5, 4)
+    for seed in range(4):
+        with scrambled(seed + RANK, poison=True):
+            step = lg.jit(lambda x: [all_reduce(row) for row in x])
+            for rows in (step(x), step(x)):
+                assert_array_equal([row.numpy() for row in rows], everyones.sum(0))
+
+
+def check_any_order_of_evaluation():
+    everyones, x = data(5, 4)
+    step = lg.jit(lambda x: all_reduce(x[0]) if RANK else (all_reduce(x[0]), None)[1])
+    for _ in range(2):
+        rows = dict(enumerate(map(all_reduce, x)))
+        del rows[RANK]
+        last = step(x) if RANK % 2 else None
+        for at in sorted(rows, reverse=RANK == 0):
+            same(rows[at], everyones.sum(0)[at])
+        last = last if RANK % 2 else step(x)
+        if RANK:
+            same(last, everyones.sum(0)[0])
+
+
+def check_the_plan():
+    distributed.barrier()
+    _, x = data(4)
+    results = all_reduce(x), broadcast(x)
+    plan = lg.plan(*results)
+    first, second = ([k.name for k in plan.kernels].index(n) for n in ("all_reduce", "broadcast"))
+    assert "WAW" in plan.graph.edges[first, second]["kinds"]
+    if x.device.name == "cpu":
+        for accesses in (plan.kernels[first].reads, plan.kernels[first].writes):
+            assert any(access.overlaps(results[0]) for access in accesses)
+            assert not any(access.overlaps(x) for access in accesses)
+
+
+def check_errors():
+    _, x = data(4)
+    with pytest.raises(ValueError, match="op must be"):
+        all_reduce(x, "median")
+    with pytest.raises(ValueError, match=f"from 0 to {SIZE - 1}, got {SIZE}"):
+        broadcast(x, SIZE)
+    with pytest.raises(np.exceptions.AxisError, match="all_gather"):
+        all_gather(x, axis=1)
+    with pytest.raises(ValueError, match="past the limit"):
+        all_reduce(lg.zeros(2**31))
+    with pytest.raises(lg.TraceError, match="barrier"):
+        lg.jit(distributed.barrier)()
+
+
+with lg.configure(device=sys.argv[1]):
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            check()
+    total = all_reduce(RANK + 1)  # which the other ranks leave for their exit
+    if RANK == 0:
+        print(total.item())
