@@ -115,6 +115,7 @@ from .tensor.manipulation import (
     unstack,
 )
 from .tensor.plan import plan
+from .tensor.quantized import QuantizedTensor, quantize
 from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from .tensor.scan import scan
 
@@ -126,6 +127,7 @@ from . import random  # noqa: E402  (it is written on the names above)
 __all__ = [
     "DeviceError",
     "KernelError",
+    "QuantizedTensor",
     "StaleError",
     "Tensor",
     "TraceError",
@@ -218,6 +220,7 @@ __all__ = [
     "pow",
     "prod",
     "profile",
+    "quantize",
     "random",
     "realize",
     "reciprocal",

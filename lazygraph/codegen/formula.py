@@ -12,6 +12,7 @@ from typing import Self
 
 from ..ir.dtypes import DType
 from ..ir.integers import Atom, Int, Variable, leaves
+from ..ir.quantization import Encoding
 from ..ir.scalar import Math
 
 
@@ -34,6 +35,13 @@ class Read(Term):
     """The element at `index` from a pointer."""
 
     parameter: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Read):
+    """The element at `index` of the matrices that a pointer's bytes encode."""
+
+    encoding: Encoding
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from ..ir import dtypes, integers
 from ..ir.integers import Atom, Int, Variable, ceil_div, greatest, leaves, stride
 from ..lang.target import Target
-from .formula import Fold, Formula
+from .formula import Decode, Fold, Formula
 
 Domain = tuple[tuple[Variable, Int], ...]
 Blocks = list[tuple[Variable, Int, int]]  # a dimension, its size, and how much is taken at a time
@@ -88,7 +88,10 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     left, right = formula.variables[first], formula.variables[second]
     rows = [v for v, _ in formula.domain if v in left and v not in right][-1:]
     columns = [v for v, _ in formula.domain if v in right and v not in left][-1:]
-    packed = any(not integers.is_linear(read.index) for read in formula.reads[second])
+    packed = any(
+        isinstance(read, Decode) or not integers.is_linear(read.index)
+        for read in formula.reads[second]
+    )
     if not columns or not (rows or (packed and target.panel > 1)):
         return None
 

@@ -20,7 +20,8 @@ from ..lang.control import as_axis
 from ..lang.program import Parameter, Program
 from ..lang.target import Target
 from ..lang.values import Carry, Index, Tile
-from .formula import Choose, Compute, Count, Fold, Formula, Literal, Lookup, Read
+from .decoding import Decoder
+from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
 from .schedules import Blocks, divide, merge_dimensions
 
 
@@ -60,6 +61,12 @@ class _Terms:
         tests = [values.holds(self.index(guard)) for guard in guards]
         return reduce(operator.and_, tests) if tests else None
 
+    def decoder(self, term: Decode) -> tuple[Decoder, Int]:
+        """Of a term's row, with its column."""
+        columns, parameter = term.encoding.shape[-1], self.parameters[term.parameter]
+        row, column = self.index(term.index // columns), self.index(term.index % columns)
+        return Decoder(parameter, term.encoding, row, self.mask(term.guards)), column
+
     def term(self, number: int) -> Tile:
         if number not in self.known:
             self.known[number] = self._term(number)
@@ -69,6 +76,9 @@ class _Terms:
         term = self.formula.terms[number]
         operands = [self.term(operand) for operand in term.operands]
         match term:
+            case Decode():
+                decoder, column = self.decoder(term)
+                return decoder.element(column)
             case Read():
                 address, mask = self.index(term.index), self.mask(term.guards)
                 axes = self.unit if len(program.axes_of(address)) == 1 else ()

@@ -9,7 +9,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..codegen.formula import Choose, Compute, Count, Fold, Formula, Literal, Lookup, Read, Term
+from ..codegen.formula import (
+    Choose,
+    Compute,
+    Count,
+    Decode,
+    Fold,
+    Formula,
+    Literal,
+    Lookup,
+    Read,
+    Term,
+)
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
 from ..ir.integers import Atom, Compound, Int, Variable
@@ -128,6 +139,12 @@ class FormulaWriter:
                 )
             case Op.VIEW if node.dtype != graph[node.src[0]].dtype:
                 return self._read(*inputs[0], node.dtype)
+            case Op.DECODE:
+                self.states.add(node.src[0])
+                parameter, _ = self._pointer(self.slot(node.src[0]), 0, node.dtype)
+                return self._add(
+                    Decode(node.dtype, (), *use, parameter=parameter, encoding=node.arg)
+                )
             case Op.MATH:
                 operands = [self.term(*source) for source in inputs]
                 right = graph[node.src[-1]]

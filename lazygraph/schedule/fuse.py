@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from ..ir.integers import Atom, Variable, greatest, is_linear, leaves
 from ..ir.scalar import COSTLY, Math
 from ..ir.uop import EFFECTS, Op
-from ..ir.view import unravel
+from ..ir.view import capacity, unravel
 from .graph import Graph, Node, Role, replacements
 from .uses import Use, domain_of, folded, sources
 
@@ -28,7 +28,7 @@ _MAX_PRODUCTS = 3  # in a kernel
 _CHEAP = 3  # this many simple operations cost less than a trip through memory
 
 _GIVEN = frozenset({Op.BUFFER, Op.EMPTY, Op.AFTER, Op.TRANSFER, Op.CALL, Op.ORDER})
-_FREE = frozenset({Op.VIEW, Op.COPY, Op.CONST, Op.ARANGE})
+_FREE = frozenset({Op.VIEW, Op.COPY, Op.CONST, Op.ARANGE, Op.DECODE})
 
 
 @dataclass
@@ -71,7 +71,8 @@ class _Fuser:
                 or node.role is Role.OUTPUT
             ):
                 self.stored.add(number)
-            if node.op in _GIVEN or (node.op is Op.VIEW and node.dtype != graph[node.src[0]].dtype):
+            reinterprets = node.op is Op.VIEW and node.dtype != graph[node.src[0]].dtype
+            if node.op in _GIVEN or node.op is Op.DECODE or reinterprets:
                 self.stored.update(node.src)
 
         self.epoch: list[int] = []
@@ -137,7 +138,8 @@ class _Fuser:
             for at, (source, inner) in enumerate(sources(self.graph, number, use)):
                 wanted = self.demands[source]
                 wanted.uses[kernel, inner] = wanted.uses.get((kernel, inner), loops) | loops | own
-                wanted.depth = max(wanted.depth, demand.depth + 1)
+                if node.op is not Op.MATMUL:  # or a deep kernel would copy its weights
+                    wanted.depth = max(wanted.depth, demand.depth + 1)
                 wanted.is_operand |= (
                     demand.is_operand or node.op is Op.MATMUL or (node.op is Op.GATHER and at == 0)
                 )
@@ -154,10 +156,7 @@ class _Fuser:
         if node.op in _FREE:
             return True
         if demand.is_operand:
-            return (
-                node.arg is Math.CAST
-                and node.dtype.itemsize > self.graph[node.src[0]].dtype.itemsize
-            )
+            return self._is_read_in_place(number, demand)
         # Choosing between parts costs little, and each part then decides for itself.
         is_choice = node.op is Op.CONCAT and len(demand.uses) <= _MAX_COPIES
         if self.cost[number] <= _CHEAP or is_choice:
@@ -169,6 +168,21 @@ class _Fuser:
             nested = not loops.isdisjoint(leaves(use.position))
             return len(demand.uses) == 1 and not nested and self._admits_fold(number, kernel, use)
         return all(self._is_computed_once(*key, loops) for key, loops in demand.uses.items())
+
+    def _is_read_in_place(self, number: int, demand: _Demand) -> bool:
+        """Whether an operand is better not copied: it is widened, decoded, or whole matrices."""
+        node, source = self.graph[number], self.graph[self.graph[number].src[0]]
+        if node.op is Op.GATHER:
+            matrix = source.shape[len(node.src) - 1 :]
+            picks = [(use.position // capacity(matrix), at) for (_, use), at in demand.uses.items()]
+            whole = all(is_linear(pick) and loops.isdisjoint(leaves(pick)) for pick, loops in picks)
+            return len(matrix) > 1 and whole
+        if node.arg is not Math.CAST:
+            return False
+        widens = node.dtype.itemsize > source.dtype.itemsize
+        while source.op in (Op.VIEW, Op.GATHER):
+            source = self.graph[source.src[0]]
+        return widens or source.op is Op.DECODE
 
     def _rows(self, kernel: int, use: Use) -> int | None:
         """The number of leading dimensions that a use depends on, if it skips none of them."""

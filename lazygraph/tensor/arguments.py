@@ -19,7 +19,7 @@ from ..schedule.graph import Renamer
 from ..settings import settings
 from . import creation, trees
 from .storage import AnyStorage, Storage
-from .tensor import Tensor
+from .tensor import Packing, Tensor
 
 _LEAVES = (Tensor, Symbol, np.ndarray)
 
@@ -55,7 +55,7 @@ class Outline(NamedTuple):
     view: View
     dtype: DType
     device: Device
-    packing: View | None
+    packing: Packing
 
 
 def fill(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..ir import dtypes
@@ -30,13 +31,26 @@ def operand_type(name: str, precision: Any, given: DType) -> DType:
     return known[str(precision)]
 
 
+def _in_place_of_int8(a: Tensor, b: Tensor) -> DType:
+    """The fastest type that is at least as accurate."""
+    if b.dtype in dtypes.HALVES:
+        return b.dtype
+    has_rows = a.ndim > 1 and a._view.shape[-2] != 1
+    return dtypes.bfloat16 if has_rows and a.device.target.mma else dtypes.float32
+
+
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
-    """NumPy's matmul. With a `precision`, the operands are first rounded to that type."""
+    """NumPy's matmul. With a `precision`, the operands are first rounded to that type.
+
+    "int8" lets a quantised `x2` be multiplied as it is, by `x1` rounded to 8 bits in blocks.
+    """
     device = elementwise.common_device("matmul", (x1, x2))
     a, b = (creation.asarray(x, device=device) for x in (x1, x2))
     if not a.ndim or not b.ndim or a._view.shape[-1] != b._view.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     dtype = dtypes.promote(a.dtype, b.dtype)
+    if str(precision) == "int8":
+        precision = _in_place_of_int8(a, b)
     operand = operand_type("matmul", precision, dtype)
     left = (a[None] if a.ndim == 1 else a).astype(operand, copy=False)
     right = (b[:, None] if b.ndim == 1 else b).astype(operand, copy=False)
@@ -55,7 +69,7 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """An immutable copy of `weight[outputs, inputs]`, laid out so that `x @ weight.T` is fastest.
+    """An immutable copy of `weight[..., outputs, inputs]`, laid out for `x @ weight.mT`.
 
     It reads like any tensor. On a CPU its rows lie in panels as wide as `dot`'s register block, and
     bfloat16 lies in pairs along a row, as the processor multiplies it.
@@ -63,19 +77,20 @@ def pack(weight: Tensor) -> Tensor:
     weight = creation.as_tensor(weight)
     if weight._packing is not None:
         return weight
-    if weight.ndim != 2 or not all(isinstance(size, int) for size in weight.shape):
-        raise ValueError(f"pack: expected a matrix of fixed shape, got {weight.shape}")
-    (rows, columns), dtype, panel = weight.shape, weight.dtype, weight.device.target.panel
-    pair = 2 if weight.dtype == dtypes.bfloat16 and panel > 1 else 1
+    if weight.ndim < 2 or not all(isinstance(size, int) for size in weight.shape):
+        raise ValueError(f"pack: expected matrices of fixed shape, got {weight.shape}")
+    (*stack, rows, columns), dtype, device = weight.shape, weight.dtype, weight.device
+    panel = device.target.panel
+    pair = 2 if dtype == dtypes.bfloat16 and panel > 1 else 1
     height, width = round_up(rows, panel), round_up(columns, pair)
     if (height, width) != (rows, columns):
-        padded = creation.zeros((height, width), weight.dtype, weight.device)
-        padded[:rows, :columns] = weight
+        padded = creation.zeros((*stack, height, width), dtype, device)
+        padded[..., :rows, :columns] = weight
         weight = padded
-    panels = creation.empty((height // panel, width // pair, panel, pair), dtype, weight.device)
+    count = math.prod(stack) * height // panel
+    panels = creation.empty((count, width // pair, panel, pair), dtype, device)
     word = dtypes.uint32 if pair > 1 else dtype  # a pair moves as one
-    words = weight.ravel().view(word).reshape(height // panel, panel, width // pair)
+    words = weight.ravel().view(word).reshape(count, panel, width // pair)
     panels.view(word)[..., 0] = words.mT
-    view = View.strided((rows, columns), (width, 1), 0)
-    packing = panels._view.permute((0, 2, 1, 3))
-    return Tensor._make(panels._storage, view, dtype, panels.device, packing)
+    view = View.strided((*stack, rows, columns), View.of(weight.shape).strides, 0)
+    return Tensor._make(panels._storage, view, dtype, device, panels._view.permute((0, 2, 1, 3)))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
+from ..ir.quantization import Encoding
 from ..ir.scalar import Math, Operators
 from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp
@@ -16,6 +17,8 @@ from ..ir.view import Shape, View
 from ..runtime.device import Device
 from .evaluate import lock
 from .storage import AnyStorage, Storage, tracing
+
+Packing = View | Encoding | None
 
 
 def _in_place(op: Math) -> Any:
@@ -39,7 +42,7 @@ class Tensor(Operators):
 
     _storage: AnyStorage
     _view: View
-    _packing: View | None  # of a packed weight: the view of the storage that `_view` is a view of
+    _packing: Packing  # of a weight: how the storage gives what `_view` is a view of
     dtype: DType
     device: Device
 
@@ -48,9 +51,10 @@ class Tensor(Operators):
 
     @staticmethod
     def _make(
-        storage: AnyStorage, view: View, dtype: DType, device: Device, packing: View | None = None
+        storage: AnyStorage, view: View, dtype: DType, device: Device, packing: Packing = None
     ) -> Tensor:
-        tensor = object.__new__(Tensor)
+        is_quantized = isinstance(packing, Encoding)
+        tensor = object.__new__(quantized.QuantizedTensor if is_quantized else Tensor)
         tensor._storage, tensor._view, tensor._packing = storage, view, packing
         tensor.dtype, tensor.device = dtype, device
         return tensor
@@ -78,8 +82,12 @@ class Tensor(Operators):
     def _value(self) -> UOp:
         """The elements as they are now."""
         state = self._storage.use().state
-        if self._packing is not None:
-            state = state.viewed(self._packing, state.dtype)
+        if isinstance(packing := self._packing, Encoding):
+            state = UOp.shared(
+                Op.DECODE, (state,), packing, packing.padded, dtypes.float32, self.device
+            )
+        elif packing is not None:
+            state = state.viewed(packing, state.dtype)
         return state.viewed(self._view, self.dtype)
 
     def _apply(self, op: Math, *operands: Any) -> Any:
@@ -307,6 +315,7 @@ from . import (  # noqa: E402
     indexing,
     linalg,
     manipulation,
+    quantized,
     raw,
     reductions,
     writing,

@@ -1,0 +1,83 @@
+"""Read a quantised weight in the tile language. Every format is decoded here, and only here."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from dataclasses import dataclass
+from functools import reduce
+
+from .. import lang
+from ..ir import dtypes
+from ..ir.dtypes import DType, float32, int32, uint32
+from ..ir.integers import Int
+from ..ir.quantization import Bits, Encoding, Factor, Field, Plane
+from ..lang import values
+from ..lang.program import Parameter
+from ..lang.values import Index, Tile
+
+
+@dataclass
+class Decoder:
+    """Of one row, or a tile of rows, counted through the whole stack. Columns may be tiles too."""
+
+    parameter: Parameter
+    encoding: Encoding
+    row: Int
+    mask: Tile | None = None
+
+    def element(self, column: Int) -> Tile:
+        format = self.encoding.format
+        code = self._field(format.codes, column, 1)
+        code = _look_up(format.table, code) if format.table else code
+        scaled = self.factor(format.scale, column) * code.astype(float32)
+        return scaled + self.factor(format.minimum, column) if format.minimum else scaled
+
+    def factor(self, factor: Factor, column: Int) -> Tile:
+        """The scale or the minimum of a column's group."""
+        stored = self._load(factor.plane, column, 0, factor.dtype)
+        value = _power_of_two(stored) if factor.dtype == dtypes.uint8 else stored.astype(float32)
+        value = value if factor.sign > 0 else -value
+        if factor.field is None:
+            return value
+        return value * self._field(factor.field, column, self.encoding.format.group).astype(float32)
+
+    def _field(self, field: Field, column: Int, every: int) -> Tile:
+        """A column's integer, where there is one for `every` so many columns."""
+        parts, low = [], 0
+        for bits in field.parts:
+            part = self._shifted(bits, column, every) & ((1 << bits.width) - 1)
+            parts.append(part << low if low else part)
+            low += bits.width
+        whole = reduce(operator.or_, parts).bitcast(int32)
+        return whole - field.zero if field.zero else whole
+
+    def _shifted(self, bits: Bits, column: Int, every: int) -> Tile:
+        """A word whose lowest bits are the wanted ones."""
+        byte, shift = bits.locate(column % self.encoding.format.block // every)
+        size = bits.plane.unit if self.encoding.panel > 1 else 1  # so that vectors are contiguous
+        word = self._load(bits.plane, column, byte - byte % size, dtypes.unsigned(size))
+        shift = shift + byte % size * 8
+        word = word.astype(uint32)
+        return word if shift == 0 else word >> Index(shift).astype(uint32)
+
+    def _load(self, plane: Plane, column: Int, byte: Int, dtype: DType) -> Tile:
+        encoding, steps = self.encoding, self.encoding.steps(plane)
+        address = steps.start + self.row // encoding.panel * steps.panel
+        address += column // encoding.format.block * steps.block
+        if encoding.panel > 1:
+            byte = byte // plane.unit * steps.unit + self.row % encoding.panel * steps.row
+        return values.load(self.parameter, dtype, (address + byte) // dtype.itemsize, self.mask)
+
+
+def _power_of_two(exponent: Tile) -> Tile:
+    wide = exponent.astype(uint32)
+    return lang.where(wide < 2, 0x200000 << wide, (wide - 1) << 23).bitcast(float32)
+
+
+def _look_up(table: tuple[int, ...], code: Tile) -> Tile:
+    """Sixteen signed bytes are four constant words."""
+    words = struct.unpack("<4I", struct.pack("16b", *table))
+    a, b, c, d = (Tile(values.as_value(word, uint32)) for word in words)
+    word = lang.where(code < 8, lang.where(code < 4, a, b), lang.where(code < 12, c, d))
+    return (word.bitcast(int32) << (24 - (code & 3) * 8)) >> 24

@@ -1,0 +1,119 @@
+"""Quantised weights, against the gguf package's decoding and rounding."""
+
+import numpy as np
+import pytest
+from oracle import assert_same, open_device, small_integers
+
+import lazygraph as lg
+from lazygraph import nn
+from lazygraph.ir.quantization import FORMATS
+
+gguf = pytest.importorskip("gguf")
+
+
+def random_weight(format, shape, device=None):
+    """Any bytes at all, but for scales of a modest size. With it come its values."""
+    kind, random = gguf.GGMLQuantizationType[format.upper()], np.random.default_rng(0)
+    block, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (*shape[:-1], shape[-1] // block, nbytes), np.uint8)
+    for factor in filter(None, [FORMATS[format].scale, FORMATS[format].minimum]):
+        if format == "mxfp4":
+            blocks[..., 0] = random.choice([0, 1, 2, 124, 125, 126], blocks.shape[:-1])
+        else:
+            halves = random.uniform(-1, 1, (*blocks.shape[:-1], 1)).astype(np.float16)
+            blocks[..., factor.start : factor.start + 2] = halves.view(np.uint8)
+    blocks = blocks.reshape(*shape[:-1], -1)
+    weight = lg.QuantizedTensor.from_blocks(blocks, format, device)
+    assert (weight.shape, weight.format, weight.nbytes) == (shape, format, blocks.nbytes)
+    assert_same(weight.to_blocks(), blocks)
+    return weight, gguf.quants.dequantize(blocks, kind)
+
+
+def error(got, expected):
+    return np.linalg.norm(got.numpy() - expected) / np.linalg.norm(expected)
+
+
+def activations(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_decodes_as_gguf_does(device, format):
+    weight, expected = random_weight(format, (70, 512))
+    assert_same(weight, expected)
+    x = activations(512)
+    assert error(x @ weight.T, x @ expected.T) < 1e-6
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+def test_it_reads_like_any_tensor(device, format):
+    weight, expected = random_weight(format, (70, 512))
+    assert_same(weight[[69, 0, -2]], expected[[69, 0, -2]])
+    assert_same(weight.T[3:300:7, 1:], expected.T[3:300:7, 1:])
+    assert isinstance(weight.T, lg.QuantizedTensor) and type(weight + 1) is lg.Tensor
+    assert weight.to_device("cpu").format == format
+    assert_same(weight.to_device("cpu"), expected)
+    with pytest.raises(ValueError, match="cannot be written"):
+        weight[0] = 0
+
+
+@pytest.mark.parametrize("where", ["cpu", "opencl", "fragments"])
+@pytest.mark.parametrize(("precision", "bound"), [(None, 1e-6), ("bf16", 4e-3), ("int8", 8e-3)])
+def test_a_linear_layer_holds_one_and_makes_no_copy(where, precision, bound):
+    device, x = open_device(where), activations(19, 512)
+    layer = nn.Linear(512, 200, bias=False, device=device, precision=precision)
+    layer.weight, expected = random_weight("q4_k", (200, 512), device)
+    out = layer(lg.asarray(x, device=device))
+    assert lg.plan(out).peak_bytes < expected.size
+    assert error(out, x @ expected.T) < bound
+
+
+def test_it_is_an_argument_of_jit(device):
+    product, x = lg.jit(lambda x, weight: x @ weight.T), activations(512)
+    for format in ("q8_0", "q4_0", "q8_0"):
+        weight, expected = random_weight(format, (70, 512))
+        assert error(product(x, weight), x @ expected.T) < 1e-6
+    assert product.captures == 2
+
+
+@pytest.mark.parametrize("format", ["bf16", "q6_k"])
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_only_the_chosen_experts_are_read(device, format, precision):
+    if format == "bf16":
+        expected = small_integers(0, (5, 70, 256))
+        stack = lg.pack(lg.asarray(expected, lg.bfloat16)).realize()
+    else:
+        stack, expected = random_weight(format, (5, 70, 256))
+    x, ids = activations(3, 1, 256), np.array([[4, 0], [1, 1], [-1, 2]])
+    out = lg.matmul(lg.asarray(x)[..., None, :], stack[lg.asarray(ids)].mT, precision=precision)
+    assert lg.plan(out).peak_bytes < expected[0].size
+    assert error(out, x[..., None, :] @ expected[ids].mT) < (8e-3 if precision else 1e-6)
+    with pytest.raises(IndexError):
+        chosen = stack[lg.asarray(ids + 1)]
+        lg.matmul(lg.asarray(x)[..., None, :], chosen.mT, precision=precision).numpy()
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+def test_quantize_gives_the_bytes_of_llama_cpp(device, format):
+    weight = activations(2, 40, 96)
+    weight[0, 0] = 0
+    weight[0, 1, :32] = np.arange(32) - 15.5  # a tie for the largest
+    weight[0, 2, :32] = [127, *np.arange(31) - 15.5]  # and halves to round
+    expected = gguf.quants.quantize(weight, gguf.GGMLQuantizationType[format.upper()])
+    assert_same(lg.quantize(weight, format).to_blocks(), expected)
+
+
+def test_bad_input_is_named():
+    from_blocks = lg.QuantizedTensor.from_blocks
+    with pytest.raises(ValueError, match=r"one of q4_0.*got 'q9'"):
+        from_blocks(np.zeros((1, 34), np.uint8), "q9")
+    with pytest.raises(ValueError, match=r"34 bytes each, got shape \(2, 35\)"):
+        from_blocks(np.zeros((2, 35), np.uint8), "q8_0")
+    with pytest.raises(TypeError, match="uint8, got float64"):
+        from_blocks(np.zeros((1, 34)), "q8_0")
+    with pytest.raises(ValueError, match="whole blocks of 32"):
+        lg.quantize(lg.ones((4, 33)), "q8_0")
+    with pytest.raises(ValueError, match="NaN"):
+        lg.quantize(lg.full((4, 32), np.nan), "q8_0")
+    with pytest.raises(ValueError, match="view"):
+        lg.quantize(lg.ones((4, 32)), "q8_0")[1:].to_blocks()
