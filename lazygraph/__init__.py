@@ -38,6 +38,7 @@ from .tensor.creation import (
     zeros,
     zeros_like,
 )
+from .tensor.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
 from .tensor.elementwise import (
     abs,
     add,
@@ -91,7 +92,7 @@ from .tensor.elementwise import (
     where,
 )
 from .tensor.host import realize
-from .tensor.indexing import nonzero, take
+from .tensor.indexing import scatter_add, take, take_along_axis
 from .tensor.jit import jit
 from .tensor.kernel import kernel
 from .tensor.linalg import matmul, pack
@@ -114,10 +115,13 @@ from .tensor.manipulation import (
     triu,
     unstack,
 )
+from .tensor.padding import pad, roll, tile
 from .tensor.plan import plan
 from .tensor.quantized import QuantizedTensor, quantize
 from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from .tensor.scan import scan
+from .tensor.searching import count_nonzero, nonzero, searchsorted
+from .tensor.sorting import argsort, sort, top_k
 
 __version__ = "0.1.0"
 newaxis = None
@@ -139,6 +143,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "astype",
     "autotune",
@@ -158,6 +163,12 @@ __all__ = [
     "concat",
     "configure",
     "cos",
+    "count_nonzero",
+    "cumprod",
+    "cumsum",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
     "divide",
     "e",
     "empty",
@@ -214,6 +225,7 @@ __all__ = [
     "ones",
     "ones_like",
     "pack",
+    "pad",
     "permute_dims",
     "pi",
     "plan",
@@ -228,10 +240,14 @@ __all__ = [
     "repeat",
     "reshape",
     "result_type",
+    "roll",
     "round",
     "scan",
+    "scatter_add",
+    "searchsorted",
     "sign",
     "sin",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -242,7 +258,10 @@ __all__ = [
     "sum",
     "swapaxes",
     "take",
+    "take_along_axis",
     "tanh",
+    "tile",
+    "top_k",
     "tril",
     "triu",
     "trunc",
@@ -256,4 +275,4 @@ __all__ = [
     "where",
     "zeros",
     "zeros_like",
-]  # fmt: skip
+]

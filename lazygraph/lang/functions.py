@@ -56,7 +56,7 @@ def take(tile: Any, axis: Index, position: Any) -> Tile:
     return emit(program.Take(axes, value.dtype, value, along, as_index(position)))
 
 
-def _scan(op: Math, tile: Any, axis: Index) -> Tile:
+def scan(op: Math, tile: Any, axis: Index) -> Tile:
     """Each round doubles how many positions, up to its own, an element has combined."""
     along, value = as_axis(axis), as_value(tile)
     if along not in value.axes:  # it is the same all along
@@ -71,11 +71,11 @@ def _scan(op: Math, tile: Any, axis: Index) -> Tile:
 
 def cumsum(tile: Any, axis: Index) -> Tile:
     """The sum of the tile's positions along an axis, up to and including each."""
-    return _scan(Math.ADD, _summable(tile), axis)
+    return scan(Math.ADD, _summable(tile), axis)
 
 
-cummax: Callable[[Any, Index], Tile] = partial(_scan, Math.MAX)
-cummin: Callable[[Any, Index], Tile] = partial(_scan, Math.MIN)
+cummax: Callable[[Any, Index], Tile] = partial(scan, Math.MAX)
+cummin: Callable[[Any, Index], Tile] = partial(scan, Math.MIN)
 
 
 def dot(left: Tile, right: Tile, initial: Any = 0) -> Tile:

@@ -20,6 +20,7 @@ class Tiles:
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
+    ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
 
 CPU_TILES = Tiles(
@@ -33,6 +34,7 @@ CPU_TILES = Tiles(
     attention_half=(96, 64),
     attention_tasks=1,
     delta_columns=64,
+    ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(
     map=1024,

@@ -181,6 +181,14 @@ def arange(
     return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
 
 
+def index_grids(shape: Any, device: Any) -> list[Tensor]:
+    """The position along each axis, in tensors that broadcast to the shape."""
+    return [
+        arange(size, device=device).reshape(size, *[1] * (len(shape) - 1 - axis))
+        for axis, size in enumerate(shape)
+    ]
+
+
 def eye(
     n_rows: int, n_cols: int | None = None, k: int = 0, dtype: Any = None, device: Any = None
 ) -> Tensor:

@@ -27,6 +27,10 @@ def is_operand(value: Any) -> bool:
     return isinstance(value, (Tensor, *_SCALARS, np.ndarray, np.generic, list, tuple))
 
 
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, (*_SCALARS, np.generic))
+
+
 def common_device(name: str, operands: Any) -> Device:
     devices = list(dict.fromkeys(x.device for x in operands if isinstance(x, Tensor)))
     if len(devices) > 1:
@@ -145,6 +149,11 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
         return x.copy() if copy else x
     with lock:
         return Tensor._computed(Op.MATH, (x._value(),), Math.CAST, x._view.shape, dtype, x.device)
+
+
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    """The same bits as another type of that size. Unlike a view, it does not end fusion."""
+    return _record(Math.BITCAST, [x], (x.dtype,), dtype)
 
 
 def result_type(*items: Any) -> DType:

@@ -75,6 +75,17 @@ def download(tensor: Tensor) -> np.ndarray:
         return np.ndarray(view.shape, tensor.dtype, data, offset, strides).copy()
 
 
+def for_shape(name: str, data: Any) -> np.ndarray:
+    """The values that the shape of an operation's result depends on."""
+    try:
+        return np.asarray(data)
+    except TraceError:
+        raise TraceError(
+            f"{name}: at {line_of(origin())} the result's shape depends on the values of a "
+            "traced tensor; use lg.where or lg.top_k, or do this outside the traced function"
+        ) from None
+
+
 def _bound(tensor: Tensor) -> tuple[Any, Region]:
     """The tensor's view, with plain ints for its run-time integers, and the bytes that it spans."""
     view = tensor._view.map(integers.evaluate)

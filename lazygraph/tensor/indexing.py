@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import lang
 from ..ir import dtypes, integers
 from ..ir.integers import Int
 from ..ir.symbol import Symbol, unwrap
 from ..ir.uop import Op
 from ..ir.view import Shape, View
-from . import creation, elementwise, manipulation, shapes, writing
+from . import creation, elementwise, host, manipulation, scatter, shapes, writing
 from .evaluate import lock
-from .kernel import kernel
 from .tensor import Tensor
 
 _BASIC = (int, slice, Symbol, type(None), type(...))
@@ -143,7 +141,7 @@ def _select(x: Tensor, entries: list[Any], skipped: int) -> _Selection:
                 offset = offset + _position(entry, sizes[axis]) * steps[axis]
             elif _is_mask(entry):
                 _check_mask(entry, sizes[axis : axis + width])
-                indices += np.nonzero(np.atleast_1d(np.asarray(entry)))
+                indices += np.nonzero(np.atleast_1d(host.for_shape("index", entry)))
                 picked += list(zip(sizes[axis : axis + width], steps[axis:])) or [(1, 0)]
             else:
                 if isinstance(entry, np.ndarray) and entry.size:
@@ -176,24 +174,31 @@ def read(x: Tensor, key: Any) -> Tensor:
 
 def write(x: Tensor, key: Any, value: Any) -> None:
     entries, skipped = _entries(x, key)
-    if _write_where(x, entries, skipped, value):
-        return
-    selection = _select(x, entries, skipped)
+    if not _write_where(x, entries, skipped, value):
+        _put(_select(x, entries, skipped), value, add=False)
+
+
+def scatter_add(x: Any, key: Any, values: Any, /) -> Tensor:
+    """A copy of `x` with `values` added at `key`, each time that it is picked: `np.add.at`."""
+    result = creation.as_tensor(x).copy()
+    operand = values if elementwise.is_scalar(values) else creation.as_tensor(values, result)
+    writing.check_kind("scatter_add", elementwise.result_type(result, operand), result)
+    _put(_select(result, *_entries(result, key)), values, add=True)
+    return result
+
+
+def _put(selection: _Selection, value: Any, add: bool) -> None:
     base = selection.base
     if not selection.indices:
-        writing.assign(base, value)
+        writing.assign(base, base + writing.fitted(value, base, base._view.shape) if add else value)
         return
-    rest = base._view.shape[len(selection.indices) :]
-    gathered, order = selection.picked + rest, selection.order
-    value = writing.fitted(value, x, tuple(gathered[at] for at in order))
-    count = integers.product(selection.picked)
+    gathered, order = selection.picked + base._view.shape[len(selection.indices) :], selection.order
+    value = writing.fitted(value, base, tuple(gathered[at] for at in order))
     writing.writable("assign", base)
-    if 0 in gathered:
-        return
-    indices = [index.reshape(count) for index in selection.tensors()]
-    indices = [elementwise.where(at < 0, at + size, at) for at, size in zip(indices, base.shape)]
-    rows = manipulation.permute_dims(value, np.argsort(order).tolist()).reshape(count, *rest)
-    scatter(base, rows, indices, count == 1 or _are_distinct(selection))
+    if 0 not in gathered:
+        rows = manipulation.permute_dims(value, np.argsort(order).tolist())
+        distinct = integers.product(selection.picked) == 1 or _are_distinct(selection)
+        scatter.scatter(base, selection.tensors(), rows, add, distinct)
 
 
 def _are_distinct(selection: _Selection) -> bool:
@@ -228,25 +233,26 @@ def _write_where(x: Tensor, entries: list[Any], skipped: int, value: Any) -> boo
     return True
 
 
-@kernel
-def scatter(target: Any, value: Any, indices: list[Any], distinct: bool) -> None:
-    """Where an index repeats the last write must win, so those are taken one at a time."""
-    count, *rest = value.shape
-    position = [
-        *(lang.task(size) for size in rest[:-1]),
-        *(lang.tile(size, 1024) for size in rest[-1:]),
-    ]
-    rows = [lang.task(count) if rest else lang.tile(count, 1024)] if distinct else lang.range(count)
-    for row in rows:
-        target[(*(index[row] for index in indices), *position)] = value[(row, *position)]
-
-
-def take(x: Tensor, indices: Any, /, axis: int | None = None) -> Tensor:
-    x = x.flatten() if axis is None else x
+def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
+    x = manipulation.flatten(x) if axis is None else creation.as_tensor(x)
     at = shapes.as_axis("take", axis or 0, x.ndim)
     return x[manipulation.along(at, creation.as_tensor(indices, x))]
 
 
-def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
-    """Evaluates `x`, since the result's shape depends on its values."""
-    return tuple(creation.asarray(at, device=x.device) for at in np.nonzero(x.numpy()))
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
+    x = manipulation.flatten(x) if axis is None else creation.as_tensor(x)
+    indices, at = (
+        creation.as_tensor(indices, x),
+        shapes.as_axis("take_along_axis", axis or 0, x.ndim),
+    )
+    if indices.ndim != x.ndim or indices.dtype not in dtypes.INTEGERS:
+        raise ValueError(
+            f"take_along_axis: expected integers with {x.ndim} dimensions, "
+            f"got {indices.dtype}{list(indices.shape)}"
+        )
+    rank = x.ndim
+    while rank > at + 1 and indices._view.shape[rank - 1] == 1:  # so that whole rows move
+        rank -= 1
+    key = creation.index_grids(x.shape[:rank], x.device)
+    key[at] = indices.squeeze(range(rank, x.ndim))
+    return x[tuple(key)]

@@ -141,13 +141,13 @@ def broadcast_to(x: Any, /, shape: Any, *, name: str = "broadcast_to") -> Tensor
     return x._with(x._view.broadcast(shape))
 
 
-def _on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
+def on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
     device = elementwise.common_device(name, arrays)
     return [creation.asarray(x, device=device) for x in arrays]
 
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
-    tensors = _on_one_device("broadcast_arrays", arrays)
+    tensors = on_one_device("broadcast_arrays", arrays)
     shape = shapes.broadcast("broadcast_arrays", *(x._view.shape for x in tensors))
     return [broadcast_to(x, shape) for x in tensors]
 
@@ -180,7 +180,7 @@ def along(axis: int, key: Any) -> tuple[Any, ...]:
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     if not len(arrays):
         raise ValueError("concat: expected at least one tensor")
-    parts = _on_one_device("concat", arrays)
+    parts = on_one_device("concat", arrays)
     parts, device = list(map(flatten, parts)) if axis is None else parts, parts[0].device
     at = shapes.as_axis("concat", axis or 0, parts[0].ndim)
     outer = {x._view.shape[:at] + x._view.shape[at + 1 :] for x in parts}
@@ -202,7 +202,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    parts = _on_one_device("stack", arrays)
+    parts = on_one_device("stack", arrays)
     found = list(dict.fromkeys(x._view.shape for x in parts))
     if len(found) != 1:
         raise ValueError(f"stack: expected tensors of one shape, got shapes {found}")

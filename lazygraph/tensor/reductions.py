@@ -69,7 +69,7 @@ def _extreme(name: str, op: Math, x: Any, axis: Any, keepdims: bool) -> Tensor:
     return _reduce(name, op, x, axis, keepdims)
 
 
-def _total_type(x: Tensor, dtype: Any) -> DType:
+def total_type(x: Tensor, dtype: Any) -> DType:
     if dtype is not None or x.dtype in dtypes.FLOATS:
         return dtypes.as_dtype(x.dtype if dtype is None else dtype)
     return dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64
@@ -77,12 +77,12 @@ def _total_type(x: Tensor, dtype: Any) -> DType:
 
 def sum(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     x = creation.as_tensor(x)
-    return _reduce("sum", Math.ADD, x, axis, keepdims, _total_type(x, dtype))
+    return _reduce("sum", Math.ADD, x, axis, keepdims, total_type(x, dtype))
 
 
 def prod(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
     x = creation.as_tensor(x)
-    return _reduce("prod", Math.MUL, x, axis, keepdims, _total_type(x, dtype))
+    return _reduce("prod", Math.MUL, x, axis, keepdims, total_type(x, dtype))
 
 
 def max(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:

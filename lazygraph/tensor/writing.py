@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..ir import dtypes
+from ..ir.dtypes import DType
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from . import creation, elementwise, manipulation
@@ -63,14 +64,16 @@ def update(target: Tensor, result: Tensor, name: str) -> Tensor:
         raise ValueError(
             f"{name}: a result of shape {result.shape} does not fit in place in {target.shape}"
         )
-    if _kind(result) > _kind(target):
-        raise TypeError(
-            f"{name}: a {result.dtype} result cannot be stored in place in {target.dtype}"
-        )
+    check_kind(name, result.dtype, target)
     return assign(target, result)
 
 
-def _kind(x: Tensor) -> int:
+def check_kind(name: str, result: DType, target: Tensor) -> None:
     """NumPy stores a result in place only in a dtype of the same kind or a higher one."""
-    kinds = [{dtypes.bool_}, dtypes.UNSIGNED, dtypes.SIGNED, dtypes.FLOATS]
-    return next(rank for rank, kind in enumerate(kinds) if x.dtype in kind)
+    for kind in (dtypes.FLOATS, dtypes.SIGNED, dtypes.UNSIGNED):
+        if target.dtype in kind:
+            return
+        if result in kind:
+            raise TypeError(
+                f"{name}: a {result} result cannot be stored in place in {target.dtype}"
+            )

@@ -1,0 +1,115 @@
+"""Running sums and products, and the differences that undo a sum."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from .. import lang
+from ..ir import dtypes, integers
+from ..ir.scalar import Math, identity
+from ..lang import functions, values
+from . import creation, elementwise, manipulation, padding, reductions, shapes, writing
+from .kernel import kernel
+from .tensor import Tensor
+
+_BLOCK = 256  # elements that a task scans at once
+_CHUNK = 64 * _BLOCK  # of a long row, when there are too few rows to share among the workers
+_WIDE = 16  # with this many rows side by side in memory, each lane takes one by itself
+
+
+class _Blocks(NamedTuple):
+    rows: int  # of a task
+    chunk: int  # the positions of those rows that it covers
+    step: int  # how many of them it takes at once
+
+
+@kernel
+def accumulate(out: Any, x: Any, op: Math, blocks: _Blocks, earlier: Any = None) -> None:
+    """Scan the last axis. `earlier` has the running total at the end of each chunk."""
+    *outer, height, size = x.shape
+    rows = [*(lang.task(count) for count in outer), lang.tile(height, blocks.rows)]
+    chunk = lang.task(integers.ceil_div(size, blocks.chunk))
+    wide = dtypes.accumulator(x.dtype)
+    so_far = lang.carry(1 if op is Math.MUL else -0.0, rows[-1], dtype=wide)  # -0.0 + x is x
+    if earlier is not None:
+        so_far.set(lang.where(chunk > 0, earlier.load(*rows, chunk - 1, mask=chunk > 0), so_far))
+    stop = lang.minimum((chunk + 1) * blocks.chunk, size)
+    for at in lang.tiles(chunk * blocks.chunk, stop, block=blocks.step):
+        totals = values.apply(op, so_far, functions.scan(op, x[(*rows, at)], at))
+        out[(*rows, at)] = totals
+        so_far.set(lang.take(totals, at, at.start + blocks.step - 1))
+
+
+def _scanned(op: Math, x: Tensor, axis: int) -> Tensor:
+    out, tiles = creation.empty_like(x), x.device.target.tiles
+    if 0 in x._view.shape:
+        return out
+    target, rows = (manipulation.moveaxis(tensor[None], axis + 1, -1) for tensor in (out, x))
+    *outer, height, size = map(integers.greatest, rows._view.shape)
+    if axis < x.ndim - 1 and height >= _WIDE:
+        blocks = _Blocks(tiles.map // 8, size, 1)
+    else:
+        blocks = _Blocks(max(_BLOCK // size, 1), size, min(size, _BLOCK))
+    tasks = integers.product(outer) * integers.ceil_div(height, blocks.rows)
+    earlier = None
+    if size > 2 * _CHUNK and integers.greatest(tasks) < tiles.tasks:
+        blocks = blocks._replace(chunk=_CHUNK)
+        count = rows.shape[-1] // _CHUNK  # the last, short chunk comes before no other
+        chunks = rows[..., : count * _CHUNK].reshape(*rows.shape[:-1], count, _CHUNK)
+        total = reductions.sum if op is Math.ADD else reductions.prod
+        earlier = _scanned(op, total(chunks, -1, dtypes.accumulator(x.dtype)), rows.ndim - 1)
+    accumulate(target, rows, op, blocks, earlier)
+    return out
+
+
+def _cumulative(name: str, op: Math, x: Any, axis: int | None, dtype: Any, initial: bool) -> Tensor:
+    x = creation.as_tensor(x)
+    if axis is None and x.ndim > 1:
+        raise ValueError(f"{name}: a tensor of shape {x.shape} needs an axis")
+    x = x if x.ndim else x[None]
+    at, dtype = shapes.as_axis(name, axis or 0, x.ndim), reductions.total_type(x, dtype)
+    result = _scanned(op, x.astype(dtype, copy=False), at)
+    widths = [(int(initial and other == at), 0) for other in range(x.ndim)]
+    return padding.pad(result, widths, constant_values=identity(op, dtype)) if initial else result
+
+
+def cumulative_sum(
+    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
+) -> Tensor:
+    return _cumulative("cumulative_sum", Math.ADD, x, axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: Any, /, axis: int | None = None, dtype: Any = None, *, include_initial: bool = False
+) -> Tensor:
+    return _cumulative("cumulative_prod", Math.MUL, x, axis, dtype, include_initial)
+
+
+def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    """NumPy's older name, which flattens if there is no axis."""
+    return cumulative_sum(manipulation.flatten(x) if axis is None else x, axis, dtype)
+
+
+def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return cumulative_prod(manipulation.flatten(x) if axis is None else x, axis, dtype)
+
+
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    x = creation.as_tensor(x)
+    at, shape = shapes.as_axis("diff", axis, x.ndim), x._view.shape
+    if operator.index(n) < 0:
+        raise ValueError(f"diff: the order cannot be negative, got {n}")
+
+    def part(given: Any) -> Tensor:
+        dtype = elementwise.result_type(x, given) if elementwise.is_scalar(given) else None
+        tensor = creation.asarray(given, dtype, x.device)
+        return tensor if tensor.ndim else writing.fitted(tensor, tensor, edge)
+
+    edge = (*shape[:at], 1, *shape[at + 1 :])
+    parts = [part(given) for given in (prepend, x, append) if given is not None]
+    x = manipulation.concat(parts, at) if n and len(parts) > 1 else x.copy()
+    difference = elementwise.not_equal if x.dtype == dtypes.bool_ else elementwise.subtract
+    for _ in range(n):
+        x = difference(*(x[manipulation.along(at, key)] for key in (slice(1, None), slice(-1))))
+    return x

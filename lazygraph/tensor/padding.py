@@ -1,0 +1,83 @@
+"""Growing a tensor past its edges."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..ir import integers
+from ..ir.symbol import unwrap, wrap
+from . import creation, elementwise, manipulation, shapes, writing
+from .tensor import Tensor
+
+
+def _mirrored(position: Tensor, period: Any, turn: Any) -> Tensor:
+    position = position % period
+    return elementwise.minimum(position, turn - position)
+
+
+# From a position on an endless axis to the element that it repeats, given the axis's size.
+_SOURCES: dict[str, Callable[[Tensor, Any], Tensor]] = {
+    "edge": lambda at, size: at.clip(0, size - 1),
+    "reflect": lambda at, size: _mirrored(at, 2 * size - 2, 2 * size - 2),
+    "symmetric": lambda at, size: _mirrored(at, 2 * size, 2 * size - 1),
+    "wrap": lambda at, size: at % size,
+}
+
+
+def _pairs(name: str, given: Any, rank: int) -> list[list[Any]]:
+    try:
+        return np.broadcast_to(np.asarray(given, object), (rank, 2)).tolist()
+    except ValueError:
+        raise ValueError(
+            f"pad: {name} must be a number, a pair, or a pair for each of {rank} axes, got {given}"
+        ) from None
+
+
+def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """NumPy's pad, in the modes constant, edge, reflect, symmetric and wrap."""
+    x = creation.as_tensor(x)
+    if mode != "constant" and mode not in _SOURCES:
+        raise ValueError(f"pad: mode must be constant, {', '.join(_SOURCES)}, got {mode!r}")
+    values = _pairs("constant_values", constant_values, x.ndim)
+    for axis, given in enumerate(_pairs("pad_width", pad_width, x.ndim)):
+        widths, shape = shapes.as_shape("pad", given), x._view.shape
+        if widths == (0, 0):
+            continue
+        if mode == "constant":
+            before, after = (
+                writing.fitted(value, x, (*shape[:axis], width, *shape[axis + 1 :]))
+                for width, value in zip(widths, values[axis])
+            )
+            x = manipulation.concat([before, x, after], axis)
+        else:
+            shapes.require(shape[axis] - 1, f"pad: mode {mode} needs an element", ValueError)
+            positions = creation.arange(-widths[0], shape[axis] + widths[1], device=x.device)
+            x = x[manipulation.along(axis, _SOURCES[mode](positions, wrap(shape[axis])))]
+    return x.copy()
+
+
+def tile(x: Any, repetitions: Any, /) -> Tensor:
+    x, counts = creation.as_tensor(x), shapes.as_shape("tile", repetitions)
+    rank = max(x.ndim, len(counts))
+    sizes, counts = ((1,) * (rank - len(given)) + given for given in (x._view.shape, counts))
+    spread = x.reshape([n for size in sizes for n in (1, size)])
+    spread = manipulation.broadcast_to(spread, [n for pair in zip(counts, sizes) for n in pair])
+    return manipulation.reshape(spread, [a * b for a, b in zip(counts, sizes)], copy=True)
+
+
+def roll(x: Any, /, shift: Any, axis: Any = None) -> Tensor:
+    x = creation.as_tensor(x)
+    if axis is None:
+        return manipulation.reshape(roll(x.flatten(), shift, 0), x.shape, copy=True)
+    for amount, at in np.broadcast(np.asarray(shift, object), axis):
+        at = shapes.as_axis("roll", at, x.ndim)
+        size, amount = x._view.shape[at], unwrap(amount)
+        if isinstance(size, int) and isinstance(amount, int):
+            x = manipulation.concat(manipulation.split(x, [-amount % max(size, 1)], at)[::-1], at)
+        else:
+            positions = creation.arange(-amount, size - amount, device=x.device)
+            x = x[manipulation.along(at, positions % wrap(integers.maximum(size, 1)))]
+    return x.copy()

@@ -1,0 +1,105 @@
+"""Writes and additions through index tensors.
+
+Rows that go to one place take effect in their order, as in NumPy, so the bits depend on nothing
+else. Either every task walks all the rows, for its own columns, or the rows are sorted by
+destination and each destination gets a task.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from .. import lang
+from ..ir import dtypes, integers
+from . import creation, elementwise, padding, searching, sorting
+from .grids import unravel
+from .kernel import kernel
+from .tensor import Tensor
+
+_BLOCK = 1024  # elements of one task
+
+
+class _Groups(NamedTuple):
+    """The rows sorted by destination. A task takes `lengths[i]` of them, from `order[i]` on."""
+
+    order: Any
+    lengths: Any
+
+
+def scatter(target: Tensor, indices: list[Tensor], rows: Tensor, add: bool, distinct: bool) -> None:
+    """`target[*indices] = rows`, or add them. The indices have one shape, which `rows` begins with.
+
+    `distinct` promises that no place is picked twice.
+    """
+    tiles, count = target.device.target.tiles, indices[0]._view.shape
+    indices = [elementwise.where(at < 0, at + size, at) for at, size in zip(indices, target.shape)]
+    width = integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
+    is_few = integers.greatest(integers.product(count)) <= tiles.ordered_rows
+    if distinct or (is_few and not (add and target.dtype in dtypes.HALVES)):
+        share = integers.round_up(integers.ceil_div(width, tiles.tasks), 128)
+        in_order(target, indices, rows, add, distinct, _BLOCK if distinct else min(share, _BLOCK))
+    else:
+        by_destination(target, indices, rows, add, _grouped(target, indices, add))
+
+
+def _grouped(target: Tensor, indices: list[Tensor], add: bool) -> _Groups:
+    place, inside = creation.zeros((), int, target.device), True
+    for at, size in zip(indices, target.shape):
+        place, inside = place * size + at, inside & (at >= 0) & (at < size)
+    places = integers.greatest(integers.product(target._view.shape[: len(indices)]))
+    # Bad indices form a group of their own, so that one of them is tried, and raises.
+    place = (
+        elementwise.where(inside, place, -1).astype("int32" if places < 2**31 else int).flatten()
+    )
+    order = sorting.argsort(place)
+    place = place[order]
+    beside = padding.pad(place, 1, constant_values=-2)
+    if not add:  # only the last row of a group counts
+        return _Groups(order, (place != beside[2:]).astype(int))
+    ends = searching.searchsorted(place, place, "right")
+    lengths = ends - creation.arange(place.size, device=target.device)
+    return _Groups(order, elementwise.where(place != beside[:-2], lengths, 0))
+
+
+def _columns(shape: tuple[Any, ...], block: int) -> list[Any]:
+    return [*map(lang.task, shape[:-1]), *(lang.tile(size, block) for size in shape[-1:])]
+
+
+def _rows(count: Any, target: Any, indices: list[Any]) -> Any:
+    """This task's rows: as many as make a block."""
+    width = integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
+    return lang.tile(count, _BLOCK // width) if width <= _BLOCK // 2 else lang.task(count)
+
+
+@kernel
+def in_order(
+    target: Any, indices: list[Any], rows: Any, add: bool, distinct: bool, block: int
+) -> None:
+    picked = indices[0].shape
+    count, columns = math.prod(picked), _columns(rows.shape[len(picked) :], block)
+    for number in [_rows(count, target, indices)] if distinct else lang.range(count):
+        row = unravel(number, picked)
+        place, value = (*(at[tuple(row)] for at in indices), *columns), rows[(*row, *columns)]
+        target[place] = target[place] + value if add else value
+
+
+@kernel
+def by_destination(target: Any, indices: list[Any], rows: Any, add: bool, groups: _Groups) -> None:
+    picked = indices[0].shape
+    first = _rows(math.prod(picked), target, indices)
+    columns, length = _columns(rows.shape[len(picked) :], _BLOCK), groups.lengths[first]
+    with lang.when(lang.max(length) > 0):
+        row = unravel(groups.order[first], picked)
+        place = (*(at[tuple(row)] for at in indices), *columns)
+        if add:
+            old = target.load(*place, mask=length > 0)
+            value = lang.carry(old, dtype=dtypes.accumulator(old.dtype))
+            for step in lang.range(lang.max(length)):
+                is_live = step < length
+                row = unravel(groups.order.load(first + step, mask=is_live), picked)
+                total = value + rows.load(*row, *columns, mask=is_live)
+                value.set(lang.where(is_live, total, value))
+        else:
+            value = rows.load(*row, *columns, mask=length > 0)
+        target.store(*place, value=value, mask=length > 0)

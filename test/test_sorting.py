@@ -1,0 +1,82 @@
+"""Sorting, top-k, searching and sets, against NumPy."""
+
+import numpy as np
+import pytest
+from oracle import assert_same
+
+import lazygraph as lg
+
+
+def awkward(shape, dtype):
+    """Many ties, and each type's extremes."""
+    rng, dtype = np.random.default_rng(0), np.dtype(dtype)
+    if dtype.kind in "iu":
+        least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+        pool = np.array([least, greatest, *rng.integers(least, greatest, 60, dtype)], dtype)
+    else:
+        pool = np.array([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1 + 1e-12, 1, 1e-40])
+        pool = np.concatenate([pool, rng.normal(size=60)]).astype(dtype)
+    return rng.choice(pool, shape)
+
+
+def descending_order(x):
+    """Stable, which reversing an ascending order is not."""
+    return x.shape[-1] - 1 - np.argsort(x[..., ::-1], stable=True)[..., ::-1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "uint32", "uint64", "int8"])
+def test_sorts_are_stable_for_every_kind_of_key(device, dtype):
+    x = awkward((3, 1001), dtype)
+    assert_same(lg.sort(x), np.sort(x, stable=True))
+    assert_same(lg.argsort(x, descending=True), descending_order(x))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((130, 2, 3), 0), ((5, 7), None), ((70001,), 0)])
+def test_sort_along_any_axis(device, shape, axis):
+    x = np.random.default_rng(1).integers(-9000, 9000, shape, np.int32)
+    assert_same(lg.argsort(x, axis), np.argsort(x, axis, stable=True))
+
+
+def test_sort_of_nothing_and_of_bools():
+    assert lg.sort(lg.zeros((2, 0))).shape == (2, 0)
+    assert lg.argsort([True, False, True, False]).tolist() == [1, 3, 0, 2]
+
+
+def test_sort_and_search_with_run_time_sizes(device):
+    x, size = awkward((2, 300), "float32"), lg.variable("size", 0, 300)
+
+    @lg.jit
+    def run(x, n):
+        rows = lg.sort(x[:, :n])
+        return rows, lg.searchsorted(rows[0], x[1])
+
+    for n in (300, 121, 7, 0):
+        rows, places = run(lg.asarray(x), size.bind(n))
+        assert_same(rows, np.sort(x[:, :n], stable=True))
+        assert_same(places, np.searchsorted(np.sort(x[0, :n]), x[1]))
+
+
+@pytest.mark.parametrize(
+    ("size", "k", "dtype"), [(5003, 7, "float32"), (64, 8, "float32"), (64, 64, "int64")]
+)
+def test_top_k_is_the_start_of_a_stable_sort(device, size, k, dtype):
+    x = awkward((3, size), dtype)
+    values, indices = lg.top_k(x, k)
+    assert_same(indices, descending_order(x)[:, :k])
+    assert_same(values, np.take_along_axis(x, descending_order(x)[:, :k], -1))
+    assert_same(lg.top_k(x.T, k, 0, largest=False).indices, np.argsort(x, stable=True)[:, :k].T)
+
+
+def test_top_k_checks_k():
+    assert lg.top_k(lg.ones((2, 3)), 0).values.shape == (2, 0)
+    for k in (-1, 4):
+        with pytest.raises(ValueError, match="top_k: k must be from 0 to 3"):
+            lg.top_k(lg.ones((2, 3)), k)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_searchsorted(device, side):
+    x, wanted = awkward(100, "float64"), awkward((20, 30), "float64")
+    order = np.argsort(x)
+    assert_same(lg.searchsorted(x, wanted, side, order), np.searchsorted(x, wanted, side, order))
+    assert lg.searchsorted(np.array([0.1, 0.2]), 0.1, side).item() == (side == "right")
