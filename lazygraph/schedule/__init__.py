@@ -23,11 +23,18 @@ _MAX_VERIFIED = 1000  # steps; the verifier compares every pair
 
 @dataclass
 class Schedule:
+    graph: Graph
     steps: list[Step]
     slots: list[Slot]
     slot_of: dict[int, int]
     dependencies: nx.DiGraph[int]
     arenas: dict[Any, int]  # bytes, for each device
+
+    @property
+    def peak_bytes(self) -> int:
+        """What a run allocates."""
+        results = (slot for slot in self.slots if slot.given is None and slot.kept is not None)
+        return sum(self.arenas.values()) + sum(slot.nbytes for slot in results)
 
 
 def schedule(graph: Graph) -> Schedule:
@@ -38,4 +45,4 @@ def schedule(graph: Graph) -> Schedule:
     arenas = plan_memory(made, dependencies, phases, reuse=settings.planner)
     if settings.verify and len(made.steps) <= _MAX_VERIFIED:
         verify(graph, made, dependencies)
-    return Schedule(made.steps, made.slots, made.slot_of, dependencies, arenas)
+    return Schedule(graph, made.steps, made.slots, made.slot_of, dependencies, arenas)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 from ..errors import StaleError, TraceError
 from ..ir.region import Region
@@ -18,6 +20,10 @@ from .tensor import Tensor
 
 if TYPE_CHECKING:
     import networkx as nx
+
+    from ..explain.account import Account
+
+_FILE_COLUMNS = 120  # of a table that goes elsewhere than to a terminal
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,10 @@ class Plan:
         self._buffers = {
             self._evaluation.nodes[node]: slot for node, slot in schedule.slot_of.items()
         }
-        self.peak_bytes: int = sum(schedule.arenas.values()) + sum(
-            slot.nbytes for slot in schedule.slots if slot.given is None and slot.kept is not None
-        )
+        self.peak_bytes: int = schedule.peak_bytes
+
+    def __repr__(self) -> str:
+        return f"<plan of {len(self.kernels)} kernels that allocates {self.peak_bytes:,} bytes>"
 
     @cached_property
     def kernels(self) -> list[PlannedKernel]:
@@ -89,6 +96,45 @@ class Plan:
         from copy import deepcopy
 
         return deepcopy(self._evaluation.schedule.dependencies)
+
+    def explain(self, file: IO[str] | None = None) -> None:
+        """Print the kernels: what each fuses, from which lines, what it touches and waits for."""
+        from rich.console import Console
+
+        from ..explain.table import tables
+
+        console = Console(file=file)
+        if not (console.is_terminal or console.is_jupyter):
+            console.width = max(console.width, _FILE_COLUMNS)
+        console.print(tables(self._account()))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page, which needs no network, of the graph, the memory plan and the source."""
+        Path(path).write_text(self._page(), encoding="utf-8")
+
+    def _repr_html_(self) -> str | None:
+        from ..explain import page
+
+        return page.inline(self._page()) if len(self.kernels) <= page.MAX_KERNELS else None
+
+    def _account(self) -> Account:
+        from ..explain.account import give_account
+
+        origins = [node.origin for node in self._evaluation.nodes]
+        return give_account(self._evaluation.schedule, origins)
+
+    def _page(self) -> str:
+        from ..explain.page import MAX_KERNELS, Listing, page
+
+        if len(self.kernels) > MAX_KERNELS:
+            raise ValueError(
+                f"save_html: a page holds up to {MAX_KERNELS:,} kernels and this plan has "
+                f"{len(self.kernels):,}; use explain, or plan a part of the program"
+            )
+        distinct = {(k._step.program, k.device): k for k in self.kernels}  # to lower each once
+        twins = (distinct[k._step.program, k.device] for k in self.kernels)
+        listings = [Listing(twin.program, twin.source) for twin in twins]
+        return page(self._account(), self._evaluation.schedule.dependencies, listings)
 
     def _buffer_of(self, storage: Storage) -> int | None:
         state = storage.state
