@@ -1,6 +1,7 @@
 """Tiny Hugging Face folders, in which every weight is random, norms and biases included."""
 
 import json
+import re
 import zlib
 
 import numpy as np
@@ -55,24 +56,95 @@ CONFIGS = {
         },
     },
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN = COMMON | {"num_hidden_layers": 2, "head_dim": 16, "rms_norm_eps": 1e-6, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+ARCHITECTURES = CONFIGS | {
+    "qwen2": QWEN | {"model_type": "qwen2", "rope_scaling": {"type": "linear", "factor": 2.0}},
+    "qwen3": QWEN | {"model_type": "qwen3", "tie_word_embeddings": True, "rope_scaling": YARN},
+    "qwen3_moe": QWEN | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen35_moe": CONFIGS["qwen35"]
+    | EXPERTS
+    | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 96},
+    "kimi_linear": COMMON
+    | {
+        "model_type": "kimi_linear",
+        "num_hidden_layers": 2,
+        "num_key_value_heads": 4,
+        "pad_token_id": 257,
+        "bos_token_id": 258,
+        "rms_norm_eps": 1e-5,
+        "linear_attn_config": {
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "num_heads": 4,
+            "head_dim": 32,
+            "short_conv_kernel_size": 4,
+        },
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 1,
+        "num_experts": 5,
+        "num_experts_per_token": 2,
+        "num_shared_experts": 3,
+        "moe_intermediate_size": 32,
+        "moe_router_activation_func": "sigmoid",
+        "moe_renormalize": True,
+        "routed_scaling_factor": 2.5,
+    },
+}
 TOKENS = [(n * n + 7 * n) % 256 for n in range(40)]
 
 
-def weights(name):
-    found = {}
-    for key, weight in loading.build(Config(CONFIGS[name]), "cpu").state_dict().items():
+def error(got, wanted):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+def values(name):
+    """Under the names that our layers have."""
+    found, config = {}, ARCHITECTURES[name]
+    for key, weight in loading.build(Config(config), "cpu").state_dict().items():
         # RandomState's stream is frozen, which the recorded logits rely on.
-        values = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
-        values *= 0.08 if weight.ndim == 2 else 0.4
-        values += "norm" in key and (name == "llama" or "linear_attn" in key)
-        found[key if key == "lm_head.weight" else f"model.{key}"] = values.astype(lg.bfloat16)
-    if CONFIGS[name]["tie_word_embeddings"]:
+        drawn = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
+        drawn *= 0.08 if weight.ndim > 1 and not re.search("conv1d|A_log", key) else 0.4
+        drawn += "norm" in key and (not name.startswith("qwen35") or "linear_attn" in key)
+        found[key] = drawn.astype(lg.bfloat16)
+    if config.get("tie_word_embeddings"):
         del found["lm_head.weight"]
     return found
 
 
+def weights(name):
+    """As each architecture's published checkpoints have them."""
+    found, own = {}, values(name)
+    for key, array in own.items():
+        if ".experts." in key and name != "qwen35_moe":
+            found |= {key.replace("experts", f"experts.{at}"): one for at, one in enumerate(array)}
+        elif "experts.gate_proj" in key:
+            both = np.concatenate([array, own[key.replace("gate", "up")]], axis=1)
+            found[key.replace("_proj.weight", "_up_proj")] = both
+        elif "experts.down_proj" in key:
+            found[key.removesuffix(".weight")] = array
+        elif "k_b_proj" in key:
+            both = np.concatenate([array.mT, own[key.replace("k_b", "v_b")]], axis=1)
+            found[key.replace("k_b", "kv_b")] = both.reshape(-1, both.shape[-1])
+        elif not re.search("experts.up_proj|v_b_proj", key):
+            found[key] = array
+    if name == "kimi_linear":
+        found = {_for_kimi(key): array for key, array in found.items()}
+    return {key if "lm_head" in key else f"model.{key}": array for key, array in found.items()}
+
+
+def _for_kimi(key):
+    for number, part in enumerate(["gate", "down", "up"], 1):
+        key = re.sub(rf"(experts\.\d+)\.{part}_proj", rf"\1.w{number}", key)
+    return key.replace("1.mlp", "1.block_sparse_moe").replace("shared_expert", "shared_experts")
+
+
 def write(folder, name, **changes):
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
+    (folder / "config.json").write_text(json.dumps(ARCHITECTURES[name] | changes))
     safetensors.numpy.save_file(weights(name), folder / "model.safetensors")
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(

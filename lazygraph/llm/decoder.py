@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import lazygraph as lg
 from lazygraph import nn
 from lazygraph.nn.functional import scaled_dot_product_attention, sigmoid, silu
 
-from .config import Config, ModelError
-from .rotary import Positions, frequencies
+from .config import Config, head_dim, layer_count
+from .rotary import Positions, Rotary
 
 Norm = Callable[[int], nn.Module]
-_MAX_LAYERS = 1024
+FULL, LINEAR = "full_attention", "linear_attention"
+Recurrent = nn.GatedDeltaNet | nn.KimiDeltaAttention
 
 
 class KeyValueCache(NamedTuple):
     keys: lg.Tensor  # [batch, heads, context, dim]
     values: lg.Tensor
 
-
-def head_dim(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    is_positional = True  # type: ignore[misc]  # so it can be cut short, as no recurrent state can
 
 
-def layer_count(config: Config) -> int:
-    if (count := config.size("num_hidden_layers")) > _MAX_LAYERS:
-        raise ModelError(
-            f"config.json: num_hidden_layers is {count}, past the limit of {_MAX_LAYERS}"
-        )
-    return count
+def rms_norm(config: Config, centered: bool = False) -> Norm:
+    return partial(nn.RMSNorm, eps=config.number("rms_norm_eps", 1e-6), centered=centered)
+
+
+def layer_types(config: Config, is_linear: Callable[[int], bool] | None = None) -> list[str]:
+    """A model that has recurrent layers says which they usually are."""
+    config.choice("use_sliding_window", False)
+    config.choice("is_causal", True)
+    usual = [LINEAR if is_linear and is_linear(at) else FULL for at in range(layer_count(config))]
+    supported = [LINEAR, FULL] if is_linear else [FULL]
+    return config.each("layer_types", len(usual), *supported, default=usual)
 
 
 class Attention(nn.Module):
@@ -38,15 +43,14 @@ class Attention(nn.Module):
 
     def __init__(self, config: Config, head_norm: Norm | None = None, gated: bool = False) -> None:
         width, bias = config.size("hidden_size"), config.choice("attention_bias", False, True)
-        self.heads, self.dim, self.gated = (
-            config.size("num_attention_heads"),
-            head_dim(config),
-            gated,
-        )
-        self.key_heads = config.size("num_key_value_heads", self.heads)
-        self.q_proj = nn.Linear(width, self.heads * self.dim * (1 + gated), bias)
-        self.k_proj = nn.Linear(width, self.key_heads * self.dim, bias)
-        self.v_proj = nn.Linear(width, self.key_heads * self.dim, bias)
+        self.heads, self.dim = config.size("num_attention_heads"), head_dim(config)
+        self.key_heads, self.gated = config.size("num_key_value_heads", self.heads), gated
+        if self.heads % self.key_heads:
+            config.refuse("num_key_value_heads", f"should divide the {self.heads} query heads")
+        qkv_bias = config.one_of("qkv_bias", False, True, default=bias)
+        self.q_proj = nn.Linear(width, self.heads * self.dim * (1 + gated), qkv_bias)
+        self.k_proj = nn.Linear(width, self.key_heads * self.dim, qkv_bias)
+        self.v_proj = nn.Linear(width, self.key_heads * self.dim, qkv_bias)
         self.o_proj = nn.Linear(self.heads * self.dim, width, bias)
         self.q_norm, self.k_norm = (head_norm(self.dim) if head_norm else None for _ in range(2))
 
@@ -78,9 +82,9 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, inner: int | None = None) -> None:
         config.choice("hidden_act", "silu", "swish")
-        width, inner = config.size("hidden_size"), config.size("intermediate_size")
+        width, inner = config.size("hidden_size"), inner or config.size("intermediate_size")
         bias = config.choice("mlp_bias", False, True)
         self.gate_proj, self.up_proj = nn.Linear(width, inner, bias), nn.Linear(width, inner, bias)
         self.down_proj = nn.Linear(inner, width, bias)
@@ -92,45 +96,49 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     """A mixer across tokens, then a feed-forward network, each with a norm and a residual."""
 
-    def __init__(self, config: Config, norm: Norm, mixer: Attention | nn.GatedDeltaNet) -> None:
-        self.self_attn = mixer if isinstance(mixer, Attention) else None
-        self.linear_attn = mixer if isinstance(mixer, nn.GatedDeltaNet) else None
+    def __init__(
+        self, config: Config, norm: Norm, mixer: nn.Module, mlp: nn.Module, name: str = "self_attn"
+    ) -> None:
+        self._mixer_name = name  # as checkpoints have it
+        setattr(self, name, mixer)
         self.input_layernorm = norm(config.size("hidden_size"))
         self.post_attention_layernorm = norm(config.size("hidden_size"))
-        self.mlp = FeedForward(config)
+        self.mlp = mlp
+
+    @property
+    def mixer(self) -> Any:
+        return getattr(self, self._mixer_name)
+
+    def initial_state(self, context: int, cache_dtype: Any) -> Any:
+        if isinstance(self.mixer, Recurrent):
+            return self.mixer.initial_state()
+        return self.mixer.empty_cache(context, cache_dtype)
 
     def forward(self, x: lg.Tensor, state: Any, positions: Positions) -> lg.Tensor:
-        normal = self.input_layernorm(x)
-        if self.self_attn:
-            x = x + self.self_attn(normal, state, positions)
-        elif self.linear_attn:
-            x = x + self.linear_attn(normal, state)
+        where = [] if isinstance(self.mixer, Recurrent) else [positions]
+        x = x + self.mixer(self.input_layernorm(x), state, *where)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
     def __init__(
-        self, config: Config, norm: Norm, layers: list[Block], rotated: float = 1.0
+        self, config: Config, norm: Norm, layers: list[Block], rotary: Rotary | None
     ) -> None:
         width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
         self.embed_tokens = nn.Embedding(vocabulary, width)
+        self.rotary = rotary
         self.layers = nn.ModuleList(layers)
         self.norm = norm(width)
         self.lm_head = nn.Linear(width, vocabulary, bias=False)
-        self._rates = lg.asarray(frequencies(config, head_dim(config), rotated), lg.float32)
 
     def initial_state(self, context: int, cache_dtype: Any) -> list[Any]:
-        return [
-            layer.self_attn.empty_cache(context, cache_dtype)
-            if layer.self_attn
-            else layer.linear_attn.initial_state()
-            for layer in self.layers
-        ]
+        """A tuple of tensors for each layer."""
+        return [layer.initial_state(context, cache_dtype) for layer in self.layers]
 
     def forward(self, tokens: lg.Tensor, start: Any, state: list[Any]) -> lg.Tensor:
         """The last layer's output for `tokens[time]`, which follow `start` others."""
         x = self.embed_tokens(tokens[None]).astype(lg.float32, copy=False)
-        positions = Positions.of(start, tokens.shape[0], self._rates)
+        positions = self.rotary(start, tokens.shape[0]) if self.rotary else Positions(start)
         for layer, own in zip(self.layers, state):
             x = layer(x, own, positions)
         return x[0]

@@ -1,28 +1,26 @@
-"""From a Hugging Face folder or repository to a model."""
+"""From a GGUF file or a Hugging Face folder, here or in a repository, to a model."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import numpy as np
 
 import lazygraph as lg
-from lazygraph import nn
 
-from . import llama, qwen35
-from .config import Config, ModelError, read_json
+from . import folder, gguf, placing
+from .architectures import ARCHITECTURES
+from .checkpoint import Checkpoint
+from .config import Config, ModelError
 from .decoder import Decoder
 from .model import Model
-from .tokenizer import Tokenizer
+from .stored import Stored
 
-_ARCHITECTURES = {"llama": llama.build, "qwen3_5": qwen35.build, "qwen3_5_text": qwen35.build}
-_PREFIX = re.compile(r"^model\.(language_model\.)?")
-_SKIPPED = re.compile(r"^(model\.)?(visual|mtp)\.|\.rotary_emb\.inv_freq$")
-_FLOATS = ("BF16", "F16", "F32")
+_REMOTE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
 
 def load(
@@ -30,101 +28,71 @@ def load(
     device: Any = None,
     max_context: int = 4096,
     exact: bool = False,
+    quantize: str | None = None,
 ) -> Model:
-    """Load a Llama or a Qwen3.5. With `exact`, products and caches are float32."""
+    """Load a GGUF file, a Hugging Face folder, `owner/model` or `owner/model:file.gguf`.
+
+    With `exact`, products and caches are float32. `quantize` is "q8_0" or "q4_0", for the
+    matrices that are not quantised already.
+    """
+    if quantize not in (None, "q8_0", "q4_0"):
+        raise ValueError(f"quantize must be 'q8_0', 'q4_0' or None, got {quantize!r}")
     device = lg.get_device(device)
-    folder = find(path_or_repo)
-    config = read_config(folder)
-    decoder = assemble(config, read_weights(folder), device, exact)
-    tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
-    extra = folder / "generation_config.json"
-    ends = [config.get("eos_token_id"), tokenizer and tokenizer.eos_token_id]
-    ends += [read_json(extra).get("eos_token_id")] if extra.exists() else []
-    ids = {
-        n for end in ends for n in (end if isinstance(end, list) else [end]) if isinstance(n, int)
-    }
-    return Model(decoder, tokenizer, ids, max_context, exact)
+    config, weights, tokenizer, end_tokens = read(path_or_repo)
+    decoder = assemble(config, weights.items(), device, exact, quantize)
+    return Model(decoder, tokenizer, end_tokens, max_context, exact)
+
+
+def read(path_or_repo: str | os.PathLike[str]) -> Checkpoint:
+    path = find(path_or_repo)
+    return folder.read(path) if path.is_dir() else gguf.read(path)
 
 
 def find(path_or_repo: str | os.PathLike[str]) -> Path:
-    """A local folder, or a repository's files once they are downloaded."""
+    """A local file or folder, or a repository's once it is downloaded."""
     path, name = Path(path_or_repo).expanduser(), os.fspath(path_or_repo)
-    if path.is_dir():
+    if path.is_dir() or path.is_file():
         return path
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise ModelError(f"{name} is neither a folder nor a repository name such as owner/model")
+    if name.endswith(".gguf") and ":" not in name:
+        raise ModelError(f"there is no file {name}")
+    if not (remote := _REMOTE.fullmatch(name)):
+        raise ModelError(
+            f"{name} is neither a folder, a file, nor a repository such as owner/model or "
+            "owner/model:file.gguf"
+        )
     import huggingface_hub
 
+    repository, file = remote.groups()
     try:
-        patterns = ["*.json", "model*.safetensors", "*.jinja"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise ModelError(
-            f"{name} is not a folder, and did not download: {str(error).splitlines()[0]}"
-        ) from error
-
-
-def read_config(folder: Path) -> Config:
-    settings = read_json(folder / "config.json")
-    if settings.get("quantization_config"):
-        raise ModelError(
-            "config.json: quantization_config is set; only F32, F16 and BF16 weights are supported"
-        )
-    return Config(settings | settings.get("text_config", {}))
-
-
-def read_weights(folder: Path) -> Iterator[tuple[str, Any]]:
-    """The text model's arrays, one at a time, under the names that a Decoder has for them."""
-    index = folder / "model.safetensors.index.json"
-    shards = (
-        read_json(index).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
-    )
-    for shard in sorted(set(shards)):
-        path = folder / Path(shard).name
-        try:
-            with safetensors.safe_open(path, "np") as file:
-                for key in file.offset_keys():
-                    if _SKIPPED.search(key):
-                        continue
-                    if (kind := file.get_slice(key).get_dtype()) not in _FLOATS:
-                        raise ModelError(
-                            f"{path}: {key} is {kind}; supported: {', '.join(_FLOATS)}"
-                        )
-                    yield _PREFIX.sub("", key), file.get_tensor(key)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from None
+        if file is None:
+            return Path(huggingface_hub.snapshot_download(repository, allow_patterns=folder.FILES))
+        paths = [huggingface_hub.hf_hub_download(repository, part) for part in gguf.parts(file)]
+        return Path(paths[0])
+    except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ModelError(f"{name} is not here, and did not download: {reason}") from error
 
 
 def build(config: Config, device: Any) -> Decoder:
     """A decoder whose weights are not computed yet."""
-    kind = config.get("model_type")
-    if kind not in _ARCHITECTURES:
-        raise ModelError(
-            f"config.json: model_type is {kind!r}; supported: {', '.join(_ARCHITECTURES)}"
-        )
-    with lg.configure(device=device):
-        return _ARCHITECTURES[kind](config)
+    architecture = ARCHITECTURES[config.one_of("model_type", *ARCHITECTURES)]
+    try:
+        with lg.configure(device=device):
+            return architecture(config)
+    except ModelError:
+        raise
+    except ValueError as error:  # a layer refused its sizes
+        raise ModelError(f"{config.source}: {error}") from None
 
 
 def assemble(
-    config: Config, weights: Iterable[tuple[str, Any]], device: Any, exact: bool
+    config: Config,
+    weights: Iterable[tuple[str, Stored | np.ndarray]],
+    device: Any,
+    exact: bool,
+    quantize: str | None = None,
 ) -> Decoder:
     decoder = build(config, device)
-    state = {name: _laid_out(lg.asarray(array, device=device)).realize() for name, array in weights}
-    if config.get("tie_word_embeddings", False) and "embed_tokens.weight" in state:
-        state.setdefault("lm_head.weight", state["embed_tokens.weight"])
-    try:
-        decoder.load_state_dict(state, assign=True)
-    except ValueError as error:
-        raise ModelError(f"the weights do not fit config.json: {error}") from None
-    for layer in decoder.modules():
-        if isinstance(layer, nn.Linear):
-            layer.precision = lg.float32 if exact else layer.weight.dtype
-        elif isinstance(layer, nn.GatedDeltaNet):
-            layer.precision = lg.float32 if exact else layer.out_proj.weight.dtype
+    stored = {name: w if isinstance(w, Stored) else Stored.of(w) for name, w in weights}
+    placing.fill(decoder, config, stored, exact, quantize)
     return decoder
-
-
-def _laid_out(weight: lg.Tensor) -> lg.Tensor:
-    """Matrices are packed. The rest are small: they become float32, with channels side by side."""
-    return lg.pack(weight) if weight.ndim == 2 else weight.T.astype(lg.float32).T

@@ -5,36 +5,21 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
 
-from .config import ModelError, read_json
+from .config import ModelError
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        try:
-            self._inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        path = folder / "tokenizer_config.json"
-        settings = read_json(path) if path.exists() else {}
-        self._special = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        end = self._special.get("eos_token")
-        self.eos_token_id: int | None = self._inner.token_to_id(end) if end else None
-        path = folder / "chat_template.jinja"
-        template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = template
+    def __init__(
+        self, inner: tokenizers.Tokenizer, special: dict[str, str], chat_template: str | None
+    ) -> None:
+        """`special` has the texts that templates know as `eos_token`, `bos_token` and so on."""
+        self._inner, self._special, self.chat_template = inner, special, chat_template
+        end = special.get("eos_token")
+        self.eos_token_id: int | None = inner.token_to_id(end) if end else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._inner.encode(text, add_special_tokens=add_special_tokens).ids

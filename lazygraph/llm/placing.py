@@ -1,0 +1,105 @@
+"""From stored weights to a decoder's tensors. Every weight reaches its device through `_place`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+import lazygraph as lg
+from lazygraph import nn
+
+from .config import Config, ModelError, quoted
+from .decoder import Decoder
+from .latent import LatentAttention
+from .stored import Stored, Weights
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_PRODUCTS = nn.Linear | nn.StackedLinear
+_BLOCK = 32  # columns, in the formats that `quantize` may name
+
+
+def fill(
+    decoder: Decoder, config: Config, weights: Weights, exact: bool, quantize: str | None
+) -> None:
+    """No data is read unless every name and shape fits."""
+    weights, own = _separated(decoder, weights), decoder.state_dict()
+    if is_tied := config.get("tie_word_embeddings") and _HEAD not in weights:
+        del own[_HEAD]
+    weights = _fitted(weights, {name: tensor.shape for name, tensor in own.items()}, config.source)
+    matrices = {
+        f"{name}.weight"
+        for name, layer in decoder.named_modules()
+        if isinstance(layer, _PRODUCTS | nn.Embedding)
+    }
+    # A weight is in memory twice as it is laid out, so the largest go while there is room.
+    state = {
+        name: _place(weights[name], own[name].device, name in matrices, quantize)
+        for name in sorted(own, key=lambda name: -math.prod(own[name].shape))
+    }
+    decoder.load_state_dict(state | ({_HEAD: state[_EMBEDDING]} if is_tied else {}), assign=True)
+    _set_precision(decoder, exact)
+
+
+def _separated(decoder: Decoder, weights: Weights) -> Weights:
+    """With the weights that files may join, and our layers keep apart, split."""
+    weights = dict(weights)
+    for name, layer in decoder.named_modules():
+        if isinstance(layer, nn.Experts):
+            if joined := weights.pop(f"{name}.gate_up_proj.weight", None):
+                halves = joined.split(joined.height // 2)
+                weights[f"{name}.gate_proj.weight"], weights[f"{name}.up_proj.weight"] = halves
+        elif isinstance(layer, LatentAttention):
+            if joined := weights.pop(f"{name}.kv_b_proj.weight", None):
+                pair = layer.halves(joined)
+                weights[f"{name}.k_b_proj.weight"], weights[f"{name}.v_b_proj.weight"] = pair
+    return weights
+
+
+def _fitted(weights: Weights, shapes: dict[str, tuple[int, ...]], source: str) -> Weights:
+    """Files differ on axes of size one, which are put right."""
+    unfit = f"the weights do not fit {source}"
+    for problem, names in [
+        ("missing", shapes.keys() - weights),
+        ("unexpected", weights.keys() - shapes),
+    ]:
+        if names:
+            listed = ", ".join(quoted(name)[1:-1] for name in sorted(names)[:3])
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise ModelError(f"{unfit}: {problem} weights {listed}{more}")
+    for name, shape in shapes.items():
+        given = weights[name].shape
+        if [size for size in given if size != 1] != [size for size in shape if size != 1]:
+            raise ModelError(f"{unfit}: {name} should have shape {shape}, not {given}")
+    return {name: weights[name].reshaped(shape) for name, shape in shapes.items()}
+
+
+def _place(weight: Stored, device: Any, is_matrix: bool, quantize: str | None) -> lg.Tensor:
+    if weight.format:
+        tensor = lg.QuantizedTensor.from_blocks(weight.read(), weight.format, device)
+        return tensor if is_matrix else tensor.copy().realize()
+    if not is_matrix:  # these are small: they become float32, with channels side by side
+        return lg.asarray(weight.read().T.astype(np.float32), device=device).realize().T
+    array = np.require(weight.read(), requirements="CAW")
+    tensor = lg.asarray(array, device="cpu", copy=False).to_device(device)
+    if quantize and weight.shape[-1] % _BLOCK == 0:
+        return lg.quantize(tensor, quantize)
+    return lg.pack(tensor).realize()
+
+
+def _set_precision(decoder: Decoder, exact: bool) -> None:
+    """Products round their other operand about as coarsely as their weight is rounded."""
+
+    def precision(weight: lg.Tensor, if_quantized: Any) -> Any:
+        if exact:
+            return lg.float32
+        return if_quantized if isinstance(weight, lg.QuantizedTensor) else weight.dtype
+
+    for layer in decoder.modules():
+        if isinstance(layer, _PRODUCTS):
+            layer.precision = precision(layer.weight, "int8")
+        elif isinstance(layer, nn.GatedDeltaNet):
+            layer.precision = precision(layer.out_proj.weight, lg.bfloat16)
+        elif isinstance(layer, nn.KimiDeltaAttention):
+            layer.precision = precision(layer.o_proj.weight, lg.bfloat16)
