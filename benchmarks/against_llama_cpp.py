@@ -58,8 +58,8 @@ def source(name):
     if name == bench.RANDOM_MODEL:
         config = Config(bench.QWEN35_SHAPE)
         return config, bench.random_weights(config)
-    folder = loading.find(name)
-    return loading.read_config(folder), loading.read_weights(folder)
+    config, weights, *_ = loading.read(name)
+    return config, ((key, weight.read()) for key, weight in weights.items())
 
 
 def compare(name, options, path):

@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 
-from lazygraph.llm.decoder import head_dim
+from lazygraph.llm.config import head_dim
 
 NAMES = {
     "embed_tokens.weight": "token_embd.weight",

@@ -142,7 +142,7 @@ def test_tokenizer(load):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
         ({"hidden_size": "64"}, "hidden_size should be an integer"),
         ({"num_hidden_layers": 10**6}, "past the limit"),
         ({"num_hidden_layers": 3}, "missing weights layers.2"),

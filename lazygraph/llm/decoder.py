@@ -125,6 +125,7 @@ class Decoder(nn.Module):
         self, config: Config, norm: Norm, layers: list[Block], rotary: Rotary | None
     ) -> None:
         width, vocabulary = config.size("hidden_size"), config.size("vocab_size")
+        self.vocabulary = vocabulary
         self.embed_tokens = nn.Embedding(vocabulary, width)
         self.rotary = rotary
         self.layers = nn.ModuleList(layers)

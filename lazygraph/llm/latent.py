@@ -38,13 +38,13 @@ class LatentAttention(nn.Module):
         self.v_b_proj = nn.StackedLinear(self.heads, self.rank, self.value_dim)
         self.o_proj = nn.Linear(self.heads * self.value_dim, width, bias=False)
 
-    def halves(self, joined: Stored) -> tuple[Stored, Stored]:
+    def halves(self, joined: Stored) -> list[Stored]:
         """The weights of `k_b_proj` and `v_b_proj`, which transformers keeps as `kv_b_proj`."""
         heads, keys, values = self.heads, self.key_dim, self.value_dim
         if joined.shape != (shape := (heads * (keys + values), self.rank)):
             raise ModelError(f"kv_b_proj should have shape {shape}, not {joined.shape}")
         for_keys, for_values = joined.reshaped((heads, keys + values, self.rank)).split(keys)
-        return for_keys.map(np.matrix_transpose, (heads, self.rank, keys)), for_values
+        return [for_keys.map(np.matrix_transpose, (heads, self.rank, keys)), for_values]
 
     def empty_cache(self, context: int, dtype: Any) -> LatentCache:
         shape = (1, 1, context, self.rank + self.shared)

@@ -46,14 +46,15 @@ def _separated(decoder: Decoder, weights: Weights) -> Weights:
     """With the weights that files may join, and our layers keep apart, split."""
     weights = dict(weights)
     for name, layer in decoder.named_modules():
-        if isinstance(layer, nn.Experts):
-            if joined := weights.pop(f"{name}.gate_up_proj.weight", None):
-                halves = joined.split(joined.height // 2)
-                weights[f"{name}.gate_proj.weight"], weights[f"{name}.up_proj.weight"] = halves
-        elif isinstance(layer, LatentAttention):
-            if joined := weights.pop(f"{name}.kv_b_proj.weight", None):
-                pair = layer.halves(joined)
-                weights[f"{name}.k_b_proj.weight"], weights[f"{name}.v_b_proj.weight"] = pair
+        experts, latent = f"{name}.gate_up_proj.weight", f"{name}.kv_b_proj.weight"
+        if isinstance(layer, nn.Experts) and experts in weights:
+            names, joined = ("gate_proj", "up_proj"), weights.pop(experts)
+            halves = joined.split(joined.height // 2)
+        elif isinstance(layer, LatentAttention) and latent in weights:
+            names, halves = ("k_b_proj", "v_b_proj"), layer.halves(weights.pop(latent))
+        else:
+            continue
+        weights |= {f"{name}.{part}.weight": half for part, half in zip(names, halves)}
     return weights
 
 

@@ -87,7 +87,7 @@ class GatedDeltaNet(Module):
 
 
 class KimiDeltaAttention(Module):
-    """As `GatedDeltaNet`, with a decay for each key channel. Its weights have Kimi Linear's names."""
+    """As `GatedDeltaNet`, with a decay for each key channel. Its weights are Kimi Linear's."""
 
     def __init__(
         self,
