@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import lazygraph as lg
 from lazygraph import nn
+from lazygraph.nn.delta_net import KimiDeltaAttention
 from lazygraph.nn.functional import scaled_dot_product_attention, sigmoid, silu
 
 from .config import Config, head_dim, layer_count
@@ -15,7 +16,7 @@ from .rotary import Positions, Rotary
 
 Norm = Callable[[int], nn.Module]
 FULL, LINEAR = "full_attention", "linear_attention"
-Recurrent = nn.GatedDeltaNet | nn.KimiDeltaAttention
+Recurrent = nn.GatedDeltaNet | KimiDeltaAttention
 
 
 class KeyValueCache(NamedTuple):

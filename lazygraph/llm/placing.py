@@ -9,6 +9,8 @@ import numpy as np
 
 import lazygraph as lg
 from lazygraph import nn
+from lazygraph.nn.delta_net import KimiDeltaAttention
+from lazygraph.nn.experts import Experts, StackedLinear
 
 from .config import Config, ModelError, quoted
 from .decoder import Decoder
@@ -16,7 +18,7 @@ from .latent import LatentAttention
 from .stored import Stored, Weights
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_PRODUCTS = nn.Linear | nn.StackedLinear
+_PRODUCTS = nn.Linear | StackedLinear
 _BLOCK = 32  # columns, in the formats that `quantize` may name
 
 
@@ -47,7 +49,7 @@ def _separated(decoder: Decoder, weights: Weights) -> Weights:
     weights = dict(weights)
     for name, layer in decoder.named_modules():
         experts, latent = f"{name}.gate_up_proj.weight", f"{name}.kv_b_proj.weight"
-        if isinstance(layer, nn.Experts) and experts in weights:
+        if isinstance(layer, Experts) and experts in weights:
             names, joined = ("gate_proj", "up_proj"), weights.pop(experts)
             halves = joined.split(joined.height // 2)
         elif isinstance(layer, LatentAttention) and latent in weights:
@@ -102,5 +104,5 @@ def _set_precision(decoder: Decoder, exact: bool) -> None:
             layer.precision = precision(layer.weight, "int8")
         elif isinstance(layer, nn.GatedDeltaNet):
             layer.precision = precision(layer.out_proj.weight, lg.bfloat16)
-        elif isinstance(layer, nn.KimiDeltaAttention):
+        elif isinstance(layer, KimiDeltaAttention):
             layer.precision = precision(layer.o_proj.weight, lg.bfloat16)
