@@ -39,6 +39,7 @@ from .tensor.creation import (
     zeros_like,
 )
 from .tensor.cumulative import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from .tensor.custom import custom_gradient, stop_gradient
 from .tensor.elementwise import (
     abs,
     add,
@@ -122,6 +123,7 @@ from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, s
 from .tensor.scan import scan
 from .tensor.searching import count_nonzero, nonzero, searchsorted
 from .tensor.sorting import argsort, sort, top_k
+from .transforms import checkpoint, grad, value_and_grad
 
 __version__ = "0.1.0"
 newaxis = None
@@ -159,6 +161,7 @@ __all__ = [
     "broadcast_arrays",
     "broadcast_to",
     "ceil",
+    "checkpoint",
     "clip",
     "concat",
     "configure",
@@ -169,6 +172,7 @@ __all__ = [
     "cumulative_prod",
     "cumulative_sum",
     "diff",
+    "custom_gradient",
     "divide",
     "e",
     "empty",
@@ -188,6 +192,7 @@ __all__ = [
     "full",
     "full_like",
     "get_device",
+    "grad",
     "greater",
     "greater_equal",
     "inf",
@@ -254,6 +259,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",
@@ -270,6 +276,7 @@ __all__ = [
     "uint32",
     "uint64",
     "unstack",
+    "value_and_grad",
     "var",
     "variable",
     "where",

@@ -88,6 +88,11 @@ _interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
 _serials = itertools.count()
 
 
+def next_serial() -> int:
+    """A number that tells what is made from now on from what exists already."""
+    return next(_serials)
+
+
 def forget_shared() -> None:
     """No node that exists now is found by interning again."""
     _interned.clear()
@@ -172,6 +177,12 @@ class UOp:
         """A new node like this one, with this one as its first source."""
         return UOp(op, (self, *others), arg, self.shape, self.dtype, self.device)
 
+    def like(self, src: tuple[UOp, ...], arg: Any, shape: Shape | None = None) -> UOp:
+        """A new node that does to other sources what this one does."""
+        node = UOp(self.op, src, arg, self.shape if shape is None else shape, self.dtype, self.device)
+        node.origin = self.origin
+        return node
+
     def store(self, value: UOp) -> UOp:
         """A raw write of `value` to this place. It happens when a `Tensor` is made from it."""
         return self.derive(Op.STORE, *_only_uops("store", [value]))
@@ -200,12 +211,14 @@ def _only_uops(method: str, values: Iterable[Any]) -> Iterable[UOp]:
     return values
 
 
-def ancestors(roots: Iterable[UOp]) -> list[UOp]:
+def ancestors(
+    roots: Iterable[UOp], sources: Callable[[UOp], Iterable[UOp]] = lambda node: node.src
+) -> list[UOp]:
     """The roots and all that they are computed from, in program order."""
     found = set(roots)
     pending = list(found)
     while pending:
-        for source in pending.pop().src:
+        for source in sources(pending.pop()):
             if source not in found:
                 found.add(source)
                 pending.append(source)

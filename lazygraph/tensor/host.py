@@ -22,11 +22,11 @@ _SPARSE_BYTES = 4096  # of gaps that cost less to download than to gather on the
 
 
 def realize(*tensors: Tensor) -> None:
-    """Evaluate tensors together. Under `jit` this does nothing: the whole function is one plan."""
+    """Evaluate tensors together. Under `jit`, `grad` and `vmap` this does nothing."""
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"realize: expected tensors, got {type(tensor).__name__}")
-    if tracing.trace is None:
+    if not tracing.is_active:
         with lock:
             states = [tensor._storage.use().state for tensor in tensors]
             evaluate(states)
@@ -57,8 +57,12 @@ def _untraced(tensor: Tensor, trace: Trace) -> Tensor:
 
 def download(tensor: Tensor) -> np.ndarray:
     with lock:
+        if tracing.recording is not None:
+            tracing.recording.check_read(tensor._value())
         if tracing.trace is not None:
             tensor = _untraced(tensor, tracing.trace)
+        elif tracing.recording is not None:
+            tensor = Tensor._of(tracing.recording.evaluated(tensor._value()))
         view, region = _bound(tensor)
         if 0 in view.shape:
             return np.empty(view.shape, tensor.dtype)

@@ -68,7 +68,7 @@ class Jitted:
         return Jitted(copy.deepcopy(self._function, memo))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if tracing.trace is not None or not settings.replay:
+        if tracing.is_active or not settings.replay:
             structure, leaves = flatten(args, kwargs)
             if (tensors := uploaded(leaves)) is not leaves:
                 args, kwargs = unflatten(structure, tensors)

@@ -76,10 +76,6 @@ class Launch:
 
     def _sharing(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         """Those pairs of arguments that may overlap, for some value of the run-time integers."""
-
-        def may_overlap(a: Tensor, b: Tensor) -> bool:
-            return a._storage.use() is b._storage.use() and _region(a).overlaps(_region(b))
-
         return [(a, b) for a, b in pairs if may_overlap(self.tensors[a], self.tensors[b])]
 
     def record(self) -> None:
@@ -111,6 +107,10 @@ class Launch:
 
 def _region(x: Tensor) -> Region:
     return Region.of(x._view, x.dtype.itemsize)
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    return a._storage.use() is b._storage.use() and _region(a).overlaps(_region(b))
 
 
 def _keep_apart(first: Tensor, second: Tensor, message: str) -> None:

@@ -179,6 +179,8 @@ class Plan:
 def _refuse_under_jit(name: str) -> None:
     if tracing.trace is not None:
         raise TraceError(f"{name}: under jit the whole function is one plan; plan it without jit")
+    if tracing.recording is not None:
+        raise TraceError(f"{name}: grad and vmap need the whole graph; plan what they return")
 
 
 def plan(*tensors: Tensor) -> Plan:

@@ -106,7 +106,7 @@ class _Loop:
     ) -> None:
         self.step, self.carry, self.inputs = step, carry, inputs
         self.length, self.device = length, device
-        self.is_unrolled = tracing.trace is not None or not settings.replay
+        self.is_unrolled = tracing.is_active or not settings.replay
         self.outputs = _Tree("y", None, device)
         # In memory, every position is read by the same kernel; and the caller's tensors are safe.
         carry.replace(Tensor.contiguous)

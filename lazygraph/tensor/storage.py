@@ -5,10 +5,14 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from ..ir.integers import Int, Variable
-from ..ir.uop import Op, UOp
+from ..ir.uop import Op, UOp, next_serial
 from .evaluate import evaluate, readers
+
+if TYPE_CHECKING:
+    from .recording import Recording
 
 
 class Trace:
@@ -32,6 +36,12 @@ class Trace:
 
 class _Tracing(threading.local):
     trace: Trace | None = None
+    recording: Recording | None = None  # while `grad` or `vmap` runs
+
+    @property
+    def is_active(self) -> bool:
+        """Whether a function's graph is wanted whole, so that none of it may be evaluated yet."""
+        return self.trace is not None or self.recording is not None
 
 
 class _Counter:
@@ -43,12 +53,13 @@ captured_moves = _Counter()  # While this stands still, no captured storage has 
 
 
 class Storage:
-    __slots__ = ("__weakref__", "is_captured", "state", "version")
+    __slots__ = ("__weakref__", "is_captured", "serial", "state", "uses", "version")
 
     def __init__(self, state: UOp) -> None:
         state.holders += 1
         self.state = state
-        self.version = 0  # counts writes
+        self.version = self.uses = 0  # these count writes, and reads with them
+        self.serial = next_serial()
         self.is_captured = False
         if tracing.trace is not None:
             tracing.trace.born.add(self)
@@ -58,6 +69,7 @@ class Storage:
 
     def use(self) -> Storage:
         """Every read and write starts here, so that `jit` sees it."""
+        self.uses += 1
         trace = tracing.trace
         if trace is not None and self not in trace.born:
             trace.enter(self)
@@ -96,6 +108,7 @@ class Argument:
 
     def use(self) -> Storage:
         active = tracing.trace is not None and tracing.trace is self.trace()
+        self.storage.uses += active
         return self.storage if active else self.storage.use()
 
 

@@ -12,7 +12,7 @@ from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from . import creation, elementwise, manipulation
 from .evaluate import lock
-from .storage import Storage, apply_effect
+from .storage import Storage, apply_effect, tracing
 from .tensor import Tensor
 
 
@@ -23,7 +23,10 @@ def writable(name: str, target: Tensor) -> Storage:
         raise ValueError(
             f"{name}: a broadcast view cannot be written, as its elements share memory"
         )
-    return target._storage.use()
+    storage = target._storage.use()
+    if tracing.recording is not None:
+        tracing.recording.check_write(name, storage)
+    return storage
 
 
 def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:

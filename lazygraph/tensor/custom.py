@@ -1,0 +1,135 @@
+"""Gradients that are stated rather than derived."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from ..ir.uop import Op, UOp, forget_shared, next_serial
+from . import trees
+from .recording import Rule, derivative_order, recording
+from .standins import Write, standing_in, tensor_of
+from .tensor import Tensor
+
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def split(tree: Any) -> tuple[trees.Structure, list[Tensor]]:
+    """A container's structure and its tensors."""
+    leaves: list[Tensor] = []
+    return trees.flatten(tree, lambda value: isinstance(value, Tensor), leaves), leaves
+
+
+def join(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
+    return trees.unflatten(structure, iter(leaves))
+
+
+def stop_gradient(tree: R) -> R:
+    """Copies of the tensors, which `grad` takes for constants."""
+    structure, leaves = split(tree)
+    with recording() as record:
+        copies = [tensor.copy() for tensor in leaves]
+        for copy in copies:
+            record.add(Rule("stop_gradient", (copy._value(),)))
+    return join(structure, copies)
+
+
+def custom_gradient(gradient: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """A decorator that gives a function its gradient.
+
+    `gradient(cotangent, result, *args, **kwargs)` returns a tuple with an entry for each positional
+    argument: a gradient of the same structure, or None for zero. `cotangent` has the result's
+    structure. A function that writes an argument returns it; `gradient` sees it as it was before.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            if not derivative_order():
+                return function(*args, **kwargs)
+            return _record(function, gradient, args, kwargs)
+
+        return call
+
+    return decorate
+
+
+def _record(
+    function: Callable[..., R], gradient: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> R:
+    name = getattr(function, "__name__", type(function).__name__)
+    with recording() as record:
+        structure, given = split((args, kwargs))
+        inputs = tuple(tensor._value() for tensor in given)
+        forget_shared()  # so that every older node which the function uses is one that it names
+        start = next_serial()
+        shape, values, writes, passed = _call(name, function, structure, given)
+        hidden = [node for node in record.frontier(start, values) if node not in passed]
+        outputs = tuple(value.derive(Op.COPY) for value in values)
+        record.add(Rule(name, outputs, inputs, (*hidden,), _flat(name, gradient, shape, structure)))
+
+        results = [Tensor._of(output) for output in outputs]
+        for tensor, value in writes:
+            if value in values:
+                at = values.index(value)
+                results[at] = tensor.assign(results[at])
+            else:
+                tensor.assign(tensor_of(value))
+        return join(shape, results)
+
+
+class _Called(NamedTuple):
+    structure: trees.Structure
+    values: list[UOp]
+    writes: list[Write]
+    passed: set[UOp]  # the states that it reached through its arguments alone
+
+
+def _call(
+    name: str, function: Callable[..., Any], structure: trees.Structure, given: list[Tensor]
+) -> _Called:
+    """The stand-ins end here: while one shares an argument's state, a write to that would copy."""
+    swapped = {x: tensor_of(x._value()) for x in given if x._packing is None}
+    with standing_in(name, list(swapped), list(swapped.values())) as outcome:
+        args, kwargs = join(structure, [swapped.get(x, x) for x in given])
+        shape, results = split(function(*args, **kwargs))
+    passed = {x._storage.use().state for x in given if x not in outcome.named}
+    return _Called(shape, [tensor._value() for tensor in results], outcome.writes, passed)
+
+
+def _flat(
+    name: str, gradient: Callable[..., Any], shape: trees.Structure, structure: trees.Structure
+) -> Callable[..., list[Tensor | None]]:
+    """A user's rule, as a function of lists of tensors."""
+
+    def flat(cotangents: Any, outputs: Any, inputs: Any, wanted: Any) -> list[Tensor | None]:
+        args, kwargs = join(structure, inputs)
+        parts = gradient(join(shape, cotangents), join(shape, outputs), *args, **kwargs)
+        parts = (parts,) if len(args) == 1 and not isinstance(parts, tuple) else parts
+        if not isinstance(parts, tuple | list) or len(parts) != len(args):
+            raise TypeError(
+                f"{name}: its gradient must return a tuple with an entry for each of the "
+                f"{len(args)} positional arguments"
+            )
+        found = [x for argument, part in zip(args, parts) for x in _matched(name, argument, part)]
+        if any(wanted[len(found) :]):
+            raise TypeError(f"{name}: a keyword argument gets no gradient; pass it by position")
+        return found
+
+    return flat
+
+
+def _matched(name: str, argument: Any, part: Any) -> list[Tensor | None]:
+    """A gradient for each of an argument's tensors."""
+    tensors = split(argument)[1]
+    if part is None or not tensors:
+        return [None] * len(tensors)
+    part = {key: part[key] for key in argument} if isinstance(argument, dict) else part
+    found: list[Any] = []
+    trees.flatten(part, lambda value: value is None or isinstance(value, Tensor), found)
+    shapes = [tensor.shape for tensor in tensors]
+    got = [shape if x is None else x.shape for x, shape in zip(found, shapes)]
+    if len(found) != len(tensors) or got != shapes:
+        raise ValueError(f"{name}: expected gradients of shapes {shapes}, got {got}")
+    return found

@@ -1,0 +1,6 @@
+"""Transforms of functions. Each runs its function once, lazily, and then works on the graph."""
+
+from .checkpoint import checkpoint
+from .grad import grad, value_and_grad
+
+__all__ = ["checkpoint", "grad", "value_and_grad"]
