@@ -82,7 +82,8 @@ def test_a_module_is_trained_and_its_buffer_written_once(device, wrap):
         loss, gradients = step(x)
         assert list(gradients) == ["weight", "unused"]
         assert loss.item() == (weight**2 * [1, 3]).sum() * calls
-        assert gradients["weight"].tolist() == (expected := 2 * weight * [1, 3] * calls).tolist()
+        expected = 2 * weight * [1, 3] * calls
+        assert gradients["weight"].tolist() == expected.tolist()
         weight -= expected / 8
         assert (model.weight.tolist(), model.calls.item()) == (weight.tolist(), calls)
 

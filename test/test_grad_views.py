@@ -111,3 +111,14 @@ def test_run_time_offsets_and_sizes(device):
         expected[:2] += 3 * weights[at : at + 2]
         np.testing.assert_allclose(gradient(x, *bound).numpy(), expected)
     assert gradient.captures == 1
+
+
+def test_writes_through_indices(device):
+    def writes(x, y):
+        z = x * x
+        z[[2, 0, 2]] = y  # the last row wins
+        z[:, lg.asarray([1, 0])] = z
+        z[z > 1] = 0
+        return z, lg.scatter_add(x, [1, 1, -1], y * y), x[[0, 0, -1], [1, 1, 0]]
+
+    check_gradient(writes, normal(3, 2), normal(3, 2, seed=1))

@@ -179,7 +179,9 @@ class UOp:
 
     def like(self, src: tuple[UOp, ...], arg: Any, shape: Shape | None = None) -> UOp:
         """A new node that does to other sources what this one does."""
-        node = UOp(self.op, src, arg, self.shape if shape is None else shape, self.dtype, self.device)
+        node = UOp(
+            self.op, src, arg, self.shape if shape is None else shape, self.dtype, self.device
+        )
         node.origin = self.origin
         return node
 

@@ -10,6 +10,7 @@ from ..ir import dtypes, integers
 from ..ir.scalar import Math, identity
 from ..lang import functions, values
 from . import creation, elementwise, manipulation, padding, reductions, shapes, writing
+from .custom import custom_gradient
 from .kernel import kernel
 from .tensor import Tensor
 
@@ -41,6 +42,29 @@ def accumulate(out: Any, x: Any, op: Math, blocks: _Blocks, earlier: Any = None)
         so_far.set(lang.take(totals, at, at.start + blocks.step - 1))
 
 
+def products_before(x: Tensor, axis: int) -> Tensor:
+    return _shifted(_scanned(Math.MUL, x, axis), axis, -1, 1)
+
+
+def _shifted(x: Tensor, axis: int, by: int, fill: int) -> Tensor:
+    """Each position has what `x` has so many further on."""
+    widths = [(max(-by, 0), max(by, 0)) if at == axis else (0, 0) for at in range(x.ndim)]
+    key = slice(max(by, 0), max(by, 0) + x.shape[axis])
+    return padding.pad(x, widths, constant_values=fill)[manipulation.along(axis, key)]
+
+
+def _gradient(g: Tensor, out: Tensor, op: Math, x: Tensor, axis: int) -> tuple[Any, ...]:
+    if op is Math.ADD:
+        return None, manipulation.flip(_scanned(op, manipulation.flip(g, axis), axis), axis), None
+    # `g[i] += x[i + 1] * g[i + 1]`, by doubling. With no division it is right at zeros.
+    factor = _shifted(x, axis, 1, 0)
+    for step in range((integers.greatest(x._view.shape[axis]) - 1).bit_length()):
+        g = (g + factor * _shifted(g, axis, 1 << step, 0)).contiguous()
+        factor = (factor * _shifted(factor, axis, 1 << step, 0)).contiguous()
+    return None, g * _shifted(out, axis, -1, 1), None
+
+
+@custom_gradient(_gradient)
 def _scanned(op: Math, x: Tensor, axis: int) -> Tensor:
     out, tiles = creation.empty_like(x), x.device.target.tiles
     if 0 in x._view.shape:

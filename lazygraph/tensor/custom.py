@@ -12,7 +12,8 @@ from .recording import Rule, derivative_order, recording
 from .standins import Write, standing_in, tensor_of
 from .tensor import Tensor
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def split(tree: Any) -> tuple[trees.Structure, list[Tensor]]:

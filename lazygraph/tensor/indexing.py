@@ -15,6 +15,7 @@ from ..ir.uop import Op
 from ..ir.view import Shape, View
 from . import creation, elementwise, host, manipulation, scatter, shapes, writing
 from .evaluate import lock
+from .kernel import may_overlap
 from .tensor import Tensor
 
 _BASIC = (int, slice, Symbol, type(None), type(...))
@@ -197,6 +198,7 @@ def _put(selection: _Selection, value: Any, add: bool) -> None:
     writing.writable("assign", base)
     if 0 not in gathered:
         rows = manipulation.permute_dims(value, np.argsort(order).tolist())
+        rows = rows.copy() if may_overlap(rows, base) else rows
         distinct = integers.product(selection.picked) == 1 or _are_distinct(selection)
         scatter.scatter(base, selection.tensors(), rows, add, distinct)
 

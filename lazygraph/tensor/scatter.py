@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from .. import lang
 from ..ir import dtypes, integers
-from . import creation, elementwise, padding, searching, sorting
+from . import creation, elementwise, manipulation, padding, searching, sorting
+from .custom import custom_gradient
 from .grids import unravel
 from .kernel import kernel
 from .tensor import Tensor
@@ -27,7 +28,30 @@ class _Groups(NamedTuple):
     lengths: Any
 
 
-def scatter(target: Tensor, indices: list[Tensor], rows: Tensor, add: bool, distinct: bool) -> None:
+def _gradient(
+    g: Tensor,
+    _: Tensor,
+    old: Tensor,
+    indices: list[Tensor],
+    rows: Tensor,
+    add: bool,
+    distinct: bool,
+) -> tuple[Any, ...]:
+    picked, at = g[tuple(indices)], indices[0]
+    if not add:
+        g = scatter(g.copy(), indices, creation.zeros_like(rows), False, distinct)
+    if not (add or distinct):  # of the rows that went to one place, only the last counted
+        numbers = manipulation.reshape(creation.arange(at.size, device=g.device), at.shape, True)
+        last = creation.empty(g.shape[: len(indices)], int, g.device)
+        counted = scatter(last, indices, numbers, False, False)[tuple(indices)] == numbers
+        picked = elementwise.where(counted[(..., *[None] * (rows.ndim - at.ndim))], picked, 0)
+    return g, None, picked, None, None
+
+
+@custom_gradient(_gradient)
+def scatter(
+    target: Tensor, indices: list[Tensor], rows: Tensor, add: bool, distinct: bool
+) -> Tensor:
     """`target[*indices] = rows`, or add them. The indices have one shape, which `rows` begins with.
 
     `distinct` promises that no place is picked twice.
@@ -41,6 +65,7 @@ def scatter(target: Tensor, indices: list[Tensor], rows: Tensor, add: bool, dist
         in_order(target, indices, rows, add, distinct, _BLOCK if distinct else min(share, _BLOCK))
     else:
         by_destination(target, indices, rows, add, _grouped(target, indices, add))
+    return target
 
 
 def _grouped(target: Tensor, indices: list[Tensor], add: bool) -> _Groups:

@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 def standing_in(
     name: str, given: Sequence[Tensor], stand_ins: Sequence[Tensor]
 ) -> Iterator[Outcome]:
-    """The outcome is known after the block, which raises if another name would have seen a write."""
+    """The outcome is known after the block. It raises if another name should have seen a write."""
     storages = [tensor._storage.use() for tensor in given]
     versions, uses = [x.version for x in storages], [x.uses for x in storages]
     outcome = Outcome([], set())

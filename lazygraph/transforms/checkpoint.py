@@ -12,7 +12,8 @@ from ..tensor.custom import join, split
 from ..tensor.recording import Rule, copy_graph, derivative_order, recording
 from .pullback import pull_back
 
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
@@ -53,7 +54,7 @@ def _gradient(
     wanted: Sequence[bool],
 ) -> list[Any]:
     """The new nodes are shared with none, and come late in program order, so they run late."""
-    with recording(order=1) as record:
+    with recording() as record:
         start = next_serial()
         given = [tensor._value().derive(Op.COPY) for tensor in inputs]
         copies = copy_graph(nodes, dict(zip(sources, given)))

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ir import dtypes
-from ..ir.integers import greatest
 from ..ir.scalar import ROUNDINGS, Math
 from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp
 from ..tensor import Tensor
-from ..tensor.creation import arange, zeros
-from ..tensor.elementwise import cos, exp, isfinite, log, maximum, sign, sin, where
+from ..tensor.creation import zeros
+from ..tensor.cumulative import products_before
+from ..tensor.elementwise import cos, exp, isfinite, log, sign, sin, where
+from ..tensor.indexing import scatter_add
 from ..tensor.linalg import matmul
 from ..tensor.manipulation import along, flip
 from ..tensor.standins import tensor_of
@@ -34,6 +35,7 @@ MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
     Math.ABS: [lambda g, y, x: g * sign(x)],
     Math.SQRT: [lambda g, y, x: _times(g, 0.5 / y)],
     Math.EXP: [lambda g, y, x: _times(g, y)],
+    Math.EXP2: [lambda g, y, x: _times(g, y * math.log(2))],
     Math.EXPM1: [lambda g, y, x: _times(g, exp(x))],
     Math.LOG: [lambda g, y, x: _times(g, 1 / x)],
     Math.LOG1P: [lambda g, y, x: _times(g, 1 / (1 + x))],
@@ -74,28 +76,14 @@ def _math(node: UOp, g: Tensor, at: int) -> Tensor:
     return rule(g, *map(tensor_of, (node, *node.src)))
 
 
-def _products_before(x: Tensor, axis: int) -> Tensor:
-    """By doubling, with no division, so that it is right at zeros to any order."""
-    position = arange(x.shape[axis], device=x.device)
-
-    def earlier(values: Tensor, by: int) -> Tensor:
-        exists = (position >= by)[(..., *[None] * (x.ndim - 1 - axis))]
-        return where(exists, values[along(axis, maximum(position - by, 0))], 1)
-
-    total = earlier(x, 1)
-    for step in range((greatest(x._view.shape[axis]) - 1).bit_length()):
-        total = total * earlier(total, 1 << step)
-    return total
-
-
 def _reduce(node: UOp, g: Tensor, at: int) -> Tensor:
     (op, axis), shape = node.arg, node.src[0].shape
     if op is Math.ADD:
         return g._with(g._view.broadcast(shape))
     x = tensor_of(node.src[0])
     if op is Math.MUL:
-        after = flip(_products_before(flip(x, axis), axis), axis)
-        return g * (_products_before(x, axis) * after)
+        after = flip(products_before(flip(x, axis), axis), axis)
+        return g * (products_before(x, axis) * after)
     chosen = (x == tensor_of(node)).astype(g.dtype)
     return chosen * (g / chosen.sum(axis, keepdims=True))
 
@@ -123,8 +111,6 @@ def _concat(node: UOp, g: Tensor, at: int) -> Tensor:
 
 
 def _gather(node: UOp, g: Tensor, at: int) -> Tensor:
-    from ..tensor.scatter import scatter_add
-
     table = zeros(node.src[0].shape, dtypes.accumulator(g.dtype), g.device)
     indices = tuple(map(tensor_of, node.src[1:]))
     return scatter_add(table, indices, g.astype(table.dtype, copy=False))

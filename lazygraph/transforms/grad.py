@@ -11,7 +11,7 @@ import numpy as np
 from ..ir import dtypes
 from ..ir.uop import forget_shared, next_serial
 from ..tensor import Tensor, creation, trees
-from ..tensor.custom import join
+from ..tensor.custom import join, split
 from ..tensor.recording import recording
 from ..tensor.standins import standing_in, tensor_of
 from .modules import is_module
@@ -33,12 +33,12 @@ def value_and_grad(
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         numbers = _numbers(argnums, len(args))
-        with recording(order=1) as record:
+        with recording() as record:
             inputs = _Inputs([args[number] for number in numbers])
             chosen = dict(zip(numbers, inputs.arguments))
             forget_shared()  # an older node is a constant, even if it is made of a parameter
             start = next_serial()
-            with standing_in("grad", inputs.given, inputs.stand_ins) as outcome:
+            with recording(order=1), standing_in("grad", inputs.given, inputs.stand_ins) as outcome:
                 result = function(*(chosen.get(at, x) for at, x in enumerate(args)), **kwargs)
             scalar = _scalar(result, has_aux)
             seeds = [(scalar._value(), creation.ones_like(scalar))]
@@ -123,7 +123,7 @@ class _Inputs:
             self.stand_ins.append(leaves[at])
             self._variables.append(leaves[at])
         self.arguments = join(self._structure, leaves)
-        self._shape = trees.flatten(self._variables, _is_leaf, tensors := [])
+        self._shape, tensors = split(self._variables)
         self._views = [tensor._view for tensor in tensors]
         self.roots = [tensor._storage.use().own() for tensor in tensors]
 
