@@ -7,8 +7,11 @@ tensor that each draw advances in place, so draws stay fresh under `jit`.
 from __future__ import annotations
 
 import math
+import operator
 import os
 from typing import Any
+
+import numpy as np
 
 import lazygraph as lg
 
@@ -30,12 +33,30 @@ def _mix(bits: lg.Tensor) -> lg.Tensor:
     return bits ^ (bits >> 31)
 
 
-def bits(shape: Any, device: Any = None) -> lg.Tensor:
-    """64 random bits for each element."""
-    device, count = lg.get_device(device), lg.empty(shape, device=device).size
+def _state(device: Any) -> lg.Tensor:
+    device = lg.get_device(device)
     if device not in _states:
         _states[device] = _mix(lg.full((), _seed[0], lg.uint64, device))
-    state = _states[device]
+    return _states[device]
+
+
+def get_state(device: Any = None) -> lg.Tensor:
+    """Where a device's sequence has got to: one uint64, which `set_state` goes back to."""
+    return _state(device).copy()
+
+
+def set_state(state: Any, device: Any = None) -> None:
+    """Takes an int too, and a state that came from another device."""
+    given = lg.asarray(state, lg.uint64 if isinstance(state, int) else None, lg.get_device(device))
+    if given.dtype != lg.uint64 or given.size != 1:
+        raise ValueError(f"set_state: expected one uint64, got {given.dtype}{list(given.shape)}")
+    _state(device).assign(given.reshape(()))
+
+
+def bits(shape: Any, device: Any = None) -> lg.Tensor:
+    """64 random bits for each element."""
+    state = _state(device)
+    device, count = state.device, lg.empty(shape, device=device).size
     drawn = _mix(state + lg.arange(1, count + 1, dtype=lg.uint64, device=device) * _GAMMA)
     state += lg.full((), count, lg.uint64, device) * _GAMMA
     return drawn.reshape(shape)
@@ -46,6 +67,11 @@ def _fraction(word: lg.Tensor, digits: int, dtype: Any) -> lg.Tensor:
     return (word >> (64 - digits)).astype(lg.int64 if digits > 31 else lg.int32).astype(
         dtype
     ) * 2.0**-digits
+
+
+def _inside(word: lg.Tensor, dtype: Any) -> lg.Tensor:
+    """Strictly between 0 and 1. Small numbers keep all their digits, so rare events are right."""
+    return lg.minimum(_fraction(word | 2, 63, dtype), 1 - lg.finfo(dtype).eps / 2)
 
 
 def _real(name: str, dtype: Any) -> tuple[Any, int]:
@@ -75,3 +101,69 @@ def normal(
     return (radius * lg.cos(2 * math.pi * _fraction(other, digits, wide)) * std + mean).astype(
         dtype, copy=False
     )
+
+
+def exponential(
+    shape: Any, scale: float = 1.0, dtype: Any = lg.float32, device: Any = None
+) -> lg.Tensor:
+    dtype, _ = _real("exponential", dtype)
+    inside = _inside(bits(shape, device), lg.result_type(dtype, lg.float32))
+    return (-lg.log1p(-inside) * scale).astype(dtype, copy=False)
+
+
+def gumbel(shape: Any, dtype: Any = lg.float32, device: Any = None) -> lg.Tensor:
+    """Always finite."""
+    dtype, _ = _real("gumbel", dtype)
+    drawn = exponential(shape, dtype=lg.result_type(dtype, lg.float32), device=device)
+    return (-lg.log(drawn)).astype(dtype, copy=False)
+
+
+def randint(
+    shape: Any, low: int, high: int, dtype: Any = lg.int64, device: Any = None
+) -> lg.Tensor:
+    """From `low` up to but not including `high`."""
+    low, high, limits = operator.index(low), operator.index(high), lg.iinfo(dtype)
+    if not limits.min <= low < high <= limits.max + 1:
+        raise ValueError(
+            f"randint: expected low < high, within {limits.dtype}, got {low} and {high}"
+        )
+    word, span = bits(shape, device), high - low
+    if 2**32 < span < 2**64:  # One word would favour the lower numbers, so scale a 128-bit one.
+        below = _upper_product(_mix(word), span)
+        word = _upper_product(word, span) + (word * span + below < below)
+    elif span <= 2**32:
+        word %= span
+    return (word + low % 2**64).astype(dtype, copy=False)
+
+
+def _upper_product(word: lg.Tensor, factor: int) -> lg.Tensor:
+    """`word * factor >> 64`, from products of halves."""
+    (a, b), (c, d) = divmod(word, 2**32), divmod(factor, 2**32)
+    middle = a * d + (b * d >> 32)
+    return a * c + (middle >> 32) + (middle % 2**32 + b * c >> 32)
+
+
+def bernoulli(p: Any = 0.5, shape: Any = None, device: Any = None) -> lg.Tensor:
+    """Bools that are true with probability `p`, which broadcasts to `shape`."""
+    p = lg.asarray(p, device=device)
+    p = p if shape is None else lg.broadcast_to(p, shape)
+    return _inside(bits(p.shape, p.device), lg.result_type(p, lg.float32)) < p
+
+
+def categorical(logits: Any, axis: int = -1, shape: Any = None) -> lg.Tensor:
+    """Positions along an axis, drawn in proportion to `exp(logits)`.
+
+    The other axes broadcast to `shape`.
+    """
+    rows = lg.moveaxis(logits, axis, -1)
+    if shape is not None:
+        rows = lg.broadcast_to(rows, (*lg.broadcast_shapes(shape), rows.shape[-1]))
+    return lg.argmax(rows + gumbel(rows.shape, lg.result_type(rows, lg.float32), rows.device), -1)
+
+
+def permutation(x: Any, axis: int = 0, device: Any = None) -> lg.Tensor:
+    """A tensor shuffled along an axis or, given a count, `arange` of it shuffled."""
+    if not isinstance(x, lg.Tensor | np.ndarray | list | tuple):
+        return lg.argsort(bits([x], device))
+    x = lg.asarray(x, device=device)
+    return lg.take(x, permutation(lg.moveaxis(x, axis, 0).shape[0], device=x.device), axis)

@@ -7,6 +7,7 @@ from collections import defaultdict
 import ml_dtypes
 import numpy as np
 import pytest
+from gradients import check_gradient
 from oracle import assert_same, open_device
 
 import lazygraph as lg
@@ -24,6 +25,9 @@ BINARY = """add subtract multiply floor_divide remainder maximum minimum equal n
     bitwise_xor bitwise_left_shift bitwise_right_shift""".split()  # noqa: SIM905
 # The most that a float32 or float64 result may be off, in units in the last place: OpenCL's limits.
 ULPS = {"exp": 3, "expm1": 3, "log": 3, "log1p": 3, "sin": 4, "cos": 4, "tanh": 5, "erf": 16}
+ULPS |= {"exp2": 3, "log2": 3, "log10": 3}
+COMPOSED = {"tan": 8, "atan": 6, "asin": 8, "acos": 8, "sinh": 8, "cosh": 8, "asinh": 6}
+COMPOSED |= {"acosh": 6, "atanh": 6}
 
 
 def specials(dtype):
@@ -91,15 +95,56 @@ def test_exact_functions(where, dtype):
 @EVERYWHERE
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_transcendental_functions(where, dtype):
+    check_accuracy(ULPS, dtype, open_device(where))
+
+
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float64, lg.bfloat16], ids=str)
+def test_composed_functions(device, dtype):
+    check_accuracy(COMPOSED, dtype, device)
+
+
+def check_accuracy(limits, dtype, device):
     random = np.random.default_rng(0)
     wide = random.choice([-1, 1], 4000) * 2 ** random.uniform(-40, 40, 4000)
     edges = np.linspace(-105, 90, 2000)  # where exp underflows and overflows
     x = np.concatenate([specials(dtype).astype(float), wide, random.normal(0, 2, 4000), edges])
     x = x.astype(dtype)
-    cases = {name: getattr(lg, name) for name in ULPS}
-    for name, got in in_few_kernels(cases, [x], open_device(where)).items():
+    cases = {name: getattr(lg, name) for name in limits}
+    for name, got in in_few_kernels(cases, [x], device).items():
         exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype(float))
-        assert_same(got, exact.astype(dtype), 1 if dtype in dtypes.HALVES else ULPS[name], name)
+        assert_same(got, exact.astype(dtype), 1 if dtype in dtypes.HALVES else limits[name], name)
+
+
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float64, lg.float16], ids=str)
+def test_real_functions_of_two_operands(device, dtype):
+    limits = {"atan2": 6, "hypot": 2, "copysign": 0, "logaddexp": 6, "nextafter": 0}
+    a, b = pairs(dtype)
+    got = in_few_kernels({name: getattr(lg, name) for name in limits}, (a, b), device)
+    zeros = (a == 0) & (
+        b == 0
+    )  # where the standard gives the second, and NumPy's float16 the first
+    assert_same(got.pop("nextafter"), np.where(zeros, b, np.nextafter(a, b)))
+    for name, result in got.items():
+        exact = getattr(np, name)(a.astype(float), b.astype(float)).astype(dtype)
+        cancels = (name == "logaddexp") & (abs(exact) < 0.5) & (np.maximum(a, b) < 0)
+        assert_same(result[~cancels], exact[~cancels], limits[name], name)
+        assert np.allclose(result[cancels], exact[cancels], 0, 2 * np.finfo(dtype).eps)
+    assert_same(lg.signbit(a), np.signbit(a))
+
+
+def test_logarithms_of_exact_powers_are_exact(device):
+    powers = np.arange(-149, 128, dtype=np.float32)
+    assert_same(lg.log2(2**powers), powers)
+    assert_same(lg.log10(np.float32(10) ** powers[149:160]), powers[149:160], device != "cpu")
+
+
+def test_round_to_decimals(device):
+    reals = np.array([0.125, -2.675, 1250, -1350, 1e-9, np.inf, np.nan], np.float32)
+    for decimals in (2, -2):
+        assert_same(lg.round(reals, decimals), np.round(reals, decimals))
+    whole = np.array([5, 15, 25, -15, -25, 114, 116, -1], np.int8)
+    for decimals in (1, -1, -3):
+        assert_same(lg.asarray(whole).round(decimals), np.round(whole, decimals))
 
 
 @pytest.mark.parametrize("dtype", [lg.int8, lg.uint16, lg.int64, lg.float32, lg.float64], ids=str)
@@ -256,3 +301,15 @@ def test_python_protocols():
     assert [part.tolist() for part in divmod(x, 2)] == [[3, -4], [1, 1]]
     assert (7 in x[None], 8 in x[None]) == (True, False)
     assert f"{x[0] / 4:.3f}" == "1.750"
+
+
+def test_gradients_of_composed_functions(device):
+    names = "asin acos atan tan sinh cosh asinh atanh".split()  # noqa: SIM905
+    binary = lg.atan2, lg.hypot, lg.logaddexp, lg.copysign, lg.nextafter
+
+    def everything(x, y):
+        terms = [getattr(lg, name)(x) for name in names] + [f(x + 2, y) for f in binary]
+        terms += [lg.acosh(x + 2), lg.log2(x + 2), lg.log10(x + 2), lg.asinh(x * 1e30 + 1e32)]
+        return sum(term * weight for weight, term in enumerate(terms, 1))
+
+    check_gradient(everything, np.array([-0.7, 0, 0.4]), np.array([-1.5, 2, 0.3]))

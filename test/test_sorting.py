@@ -80,3 +80,34 @@ def test_searchsorted(device, side):
     order = np.argsort(x)
     assert_same(lg.searchsorted(x, wanted, side, order), np.searchsorted(x, wanted, side, order))
     assert lg.searchsorted(np.array([0.1, 0.2]), 0.1, side).item() == (side == "right")
+
+
+def test_unique(device):
+    x = awkward((20, 30), "float32")
+    for got, expected in zip(lg.unique_all(x), np.unique_all(x), strict=True):
+        assert np.array_equal(got.numpy(), expected, equal_nan=True)
+
+
+def test_unique_of_one_element_or_none():
+    assert [part.tolist() for part in lg.unique_all(lg.asarray(7))] == [[7], [0], 0, [1]]
+    assert [part.shape for part in lg.unique_inverse(lg.ones((0, 2)))] == [(0,), (0, 2)]
+
+
+def test_isin(device):
+    x, members = awkward((20, 30), "float32"), np.array([np.nan, -0.0, 1, -np.inf], np.float32)
+    assert_same(lg.isin(x, members), np.isin(x, members))
+    assert lg.isin([0, 2], lg.zeros(0, int), invert=True).tolist() == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("unique_values", lg.unique_values),
+        ("nonzero", lg.nonzero),
+        ("index", lambda x: x[x > 0]),
+        ("repeat", lambda x: lg.repeat(x, x)),
+    ],
+)
+def test_a_shape_that_depends_on_data_cannot_be_traced(name, function):
+    with pytest.raises(lg.TraceError, match=f"{name}: at .*py:.* shape depends on the values"):
+        lg.jit(function)(lg.arange(3))

@@ -94,7 +94,7 @@ def _integer_power(base: Register, exponent: Register) -> Register:
 def _on_floats(op: Math, operands: list[Register]) -> Register:
     a, b = operands[0], operands[-1]
     if op in TRANSCENDENTAL and not a.emitter.has(op, a.dtype):
-        return transcendental.FUNCTIONS[op](a)
+        return transcendental.FUNCTIONS[op](*operands)
     if op not in (Math.FLOORDIV, Math.MOD):
         return a.emitter.apply(op, *operands)
     remainder, zero = a % b, a.emitter.constant(0, a.dtype)

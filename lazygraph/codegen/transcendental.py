@@ -13,8 +13,6 @@ from ..ir.dtypes import float32, int32
 from ..ir.scalar import Math
 from .emitter import Register
 
-_LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
 _TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
@@ -29,6 +27,17 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     for coefficient in reversed(coefficients[:-2]):
         total = total.fma(x, coefficient)
     return total
+
+
+def _fitted(function: Callable[[float], float], degree: int, *interval: float) -> list[float]:
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, interval)
+    return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
+
+
+def _log_of_two(base: float) -> tuple[float, float]:
+    """In two parts, the first of so few bits that its product with an exponent is exact."""
+    high = round(math.log(2, base) * 512) / 512
+    return high, math.log(2, base) - high
 
 
 def _power_of_two(exponent: Register) -> Register:
@@ -48,7 +57,8 @@ def exp(x: Register) -> Register:
     x = vanishes.select(0.0, (x > 89.0).select(89.0, x))
     shifted = x.fma(1 / math.log(2), _TO_INTEGER)
     twos = shifted - _TO_INTEGER
-    rest = twos.fma(-_LN2_LOW, twos.fma(-_LN2_HIGH, x))
+    high, low = _log_of_two(math.e)
+    rest = twos.fma(-low, twos.fma(-high, x))
     return vanishes.select(0.0, _exponential(rest, shifted, math.e))
 
 
@@ -70,17 +80,26 @@ def tanh(x: Register) -> Register:
     return copy_sign(grown / (grown + 2.0), x)
 
 
-def log(x: Register) -> Register:
+def log(x: Register, base: float = math.e) -> Register:
     tiny = x < 2.0**-126
     bits = tiny.select(x * 2.0**23, x).view(int32)
     exponent = (bits - dtypes.to_bits(math.sqrt(0.5), float32)) >> 23
     mantissa = (bits - (exponent << 23)).view(float32)  # from sqrt(1/2) to sqrt(2)
     twos = tiny.select(exponent - 23, exponent).to(float32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    series = ratio * _polynomial(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
-    result = twos.fma(_LN2_HIGH, twos.fma(_LN2_LOW, series))
+    series = ratio * _polynomial(ratio * ratio, [2 / n / math.log(base) for n in (1, 3, 5, 7, 9)])
+    high, low = _log_of_two(base)
+    result = twos.fma(high, twos.fma(low, series))
     unusual = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, unusual)
+
+
+def log2(x: Register) -> Register:
+    return log(x, 2)
+
+
+def log10(x: Register) -> Register:
+    return log(x, 10)
 
 
 def log1p(x: Register) -> Register:
@@ -92,9 +111,7 @@ def log1p(x: Register) -> Register:
 @cache
 def _erfc_tail() -> list[float]:
     """`erfc(x) * exp(x * x)` for x from 1 to 4, as a polynomial in 1 / x."""
-    scaled = np.vectorize(lambda t: math.erfc(1 / t) * math.exp(1 / t**2))
-    fit = np.polynomial.Chebyshev.interpolate(scaled, 8, [0.25, 1])
-    return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
+    return _fitted(lambda t: math.erfc(1 / t) * math.exp(1 / t**2), 8, 0.25, 1)
 
 
 def erf(x: Register) -> Register:
@@ -107,6 +124,23 @@ def erf(x: Register) -> Register:
     return (size < 1.0).select(x * _polynomial(x * x, taylor), copy_sign(tail, x))
 
 
-FUNCTIONS: dict[Math, Callable[[Register], Register]] = {
-    Math(function.__name__): function for function in (exp, exp2, expm1, tanh, log, log1p, erf)
+@cache
+def _atan_series() -> list[float]:
+    """`(atan(x) - x) / x ** 3` for x from 0 to 1, as a polynomial in x * x."""
+    return _fitted(lambda t: (math.atan(t**0.5) - t**0.5) / t**1.5, 8, 0, 1)
+
+
+def atan2(y: Register, x: Register) -> Register:
+    up, across = y.call(Math.ABS), x.call(Math.ABS)
+    is_steep = up > across
+    ratio = is_steep.select(across, up) / is_steep.select(up, across)
+    ratio = (up == across).select((up == 0).select(up, 1.0), ratio)
+    angle = (ratio * ratio * ratio).fma(_polynomial(ratio * ratio, _atan_series()), ratio)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    return copy_sign((x.view(int32) < 0).select(math.pi - angle, angle), y)
+
+
+FUNCTIONS: dict[Math, Callable[..., Register]] = {
+    Math(function.__name__): function
+    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, atan2)
 }

@@ -26,6 +26,8 @@ class Math(Enum):
     EXPM1 = "expm1"
     LOG = "log"
     LOG1P = "log1p"
+    LOG2 = "log2"
+    LOG10 = "log10"
     SIN = "sin"
     COS = "cos"
     TANH = "tanh"
@@ -38,6 +40,7 @@ class Math(Enum):
     FLOORDIV = "floor_divide"
     MOD = "remainder"
     POW = "pow"
+    ATAN2 = "atan2"
     MAX = "maximum"
     MIN = "minimum"
     AND = "bitwise_and"
@@ -61,9 +64,10 @@ class Math(Enum):
 COMPARISONS = frozenset({Math.LT, Math.LE, Math.EQ, Math.NE})
 ROUNDINGS = frozenset({Math.FLOOR, Math.CEIL, Math.TRUNC, Math.ROUND})
 BITWISE = frozenset({Math.NOT, Math.AND, Math.OR, Math.XOR, Math.SHL, Math.SHR})
-TRANSCENDENTAL = frozenset(
-    {Math.EXP, Math.EXP2, Math.EXPM1, Math.LOG, Math.LOG1P, Math.SIN, Math.COS, Math.TANH, Math.ERF}
-)
+TRANSCENDENTAL = frozenset({
+    Math.EXP, Math.EXP2, Math.EXPM1, Math.LOG, Math.LOG1P, Math.LOG2, Math.LOG10,
+    Math.SIN, Math.COS, Math.ATAN2, Math.TANH, Math.ERF,
+})  # fmt: skip
 REAL_VALUED = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FMA}
 COSTLY = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FLOORDIV, Math.MOD, Math.POW}
 

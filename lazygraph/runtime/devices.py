@@ -46,6 +46,12 @@ def _open(name: str) -> Device:
     return OpenCL("opencl" if name == _own_opencl(settings.local_rank) else name, found[number])
 
 
+def all_devices() -> tuple[Device, ...]:
+    from .opencl import find_devices
+
+    return get_device("cpu"), *(get_device(f"opencl:{n}") for n in range(len(find_devices())))
+
+
 def best_device() -> Device:
     """A GPU if there is one, else the CPU."""
     from .opencl import find_devices, is_gpu

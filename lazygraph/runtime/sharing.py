@@ -13,3 +13,17 @@ def host_buffer(device: Device, array: np.ndarray) -> Buffer:
     slab = Slab(array.reshape(-1).view(np.uint8), array.ctypes.data, FreeList(padded(array.nbytes)))
     slab.free.take(slab.free.size)
     return Buffer(device, slab, 0, array.nbytes)
+
+
+class _Owner:
+    """The base of an array, which keeps the buffer's memory from being reused."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        memory = buffer.slab.memory[buffer.offset :][: buffer.nbytes]
+        self.__array_interface__ = memory.__array_interface__
+
+
+def host_array(buffer: Buffer) -> np.ndarray:
+    """The bytes of a CPU's buffer, where they lie."""
+    return np.asarray(_Owner(buffer))

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import TraceError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
-from ..ir.symbol import Symbol, unwrap
+from ..ir.symbol import Symbol, unwrap, wrap
 from ..ir.uop import Op, Ramp, UOp
 from ..ir.view import View
 from ..runtime.device import Device
@@ -47,10 +47,14 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
         return Tensor._of(leaf).to_device(device)
 
 
+def can_share(array: Any, device: Device) -> bool:
+    plain = isinstance(array, np.ndarray) and array.flags.carray and array.dtype in dtypes.ALL
+    return plain and device.name == "cpu"
+
+
 def _shared(array: Any, dtype: DType | None, device: Device) -> Tensor:
     """A tensor whose storage is the array's own memory."""
-    plain = isinstance(array, np.ndarray) and array.flags.carray and array.dtype in dtypes.ALL
-    if not plain or device.name != "cpu" or (dtype is not None and dtype != array.dtype):
+    if not can_share(array, device) or (dtype is not None and dtype != array.dtype):
         raise ValueError(
             "asarray: copy=False needs a writable, C-contiguous NumPy array of the dtype wanted, "
             "and the CPU"
@@ -179,6 +183,22 @@ def arange(
     shape = shapes.as_shape("arange", [clamped])
     dtype = _or_default(dtype, int)
     return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    device: Any = None,
+) -> Tensor:
+    (count,), dtype = shapes.as_shape("linspace", [num]), _or_default(dtype, float)
+    with np.errstate(all="ignore"):
+        return asarray(
+            np.linspace(float(start), float(stop), wrap(count), endpoint, dtype=dtype),
+            device=device,
+        )
 
 
 def index_grids(shape: Any, device: Any) -> list[Tensor]:

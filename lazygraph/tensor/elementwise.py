@@ -40,7 +40,7 @@ def common_device(name: str, operands: Any) -> Device:
     return devices[0] if devices else get_device()
 
 
-def _prepare(operand: Any, device: Device) -> Any:
+def prepare(operand: Any, device: Device) -> Any:
     """A tensor or a scalar."""
     operand = dtypes.as_python(operand)
     if isinstance(operand, (Tensor, *_SCALARS)):
@@ -80,7 +80,7 @@ def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DT
 
 def apply(op: Math, *given: Any) -> Tensor:
     device = common_device(op.value, given)
-    operands = [_prepare(operand, device) for operand in given]
+    operands = [prepare(operand, device) for operand in given]
     if op in COMPARISONS:
         return _compare(op, *operands)
     inputs, result = signature(op, *map(_kind, operands))
@@ -143,8 +143,9 @@ def _rounds_to_float32(operand: Any, other: Any) -> bool:
     return isinstance(other, float) and 2**23 <= math.fabs(other) < math.inf
 
 
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
+def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tensor:
     x, dtype = creation.as_tensor(x), dtypes.as_dtype(dtype)
+    x = x if device is None else x.to_device(device)
     if dtype == x.dtype:
         return x.copy() if copy else x
     with lock:
@@ -187,7 +188,8 @@ def _binary(op: Math, swap: bool = False) -> Callable[[Any, Any], Tensor]:
 
 
 negative, abs, bitwise_invert = map(_unary, (Math.NEG, Math.ABS, Math.NOT))
-floor, ceil, trunc, round = map(_unary, (Math.FLOOR, Math.CEIL, Math.TRUNC, Math.ROUND))
+floor, ceil, trunc = map(_unary, (Math.FLOOR, Math.CEIL, Math.TRUNC))
+exp2, log2, log10 = map(_unary, (Math.EXP2, Math.LOG2, Math.LOG10))
 exp, expm1, log, log1p = map(_unary, (Math.EXP, Math.EXPM1, Math.LOG, Math.LOG1P))
 sqrt, sin, cos, tanh, erf = map(_unary, (Math.SQRT, Math.SIN, Math.COS, Math.TANH, Math.ERF))
 add, subtract, multiply, divide = map(_binary, (Math.ADD, Math.SUB, Math.MUL, Math.DIV))
@@ -195,7 +197,7 @@ floor_divide, remainder, pow = map(_binary, (Math.FLOORDIV, Math.MOD, Math.POW))
 maximum, minimum, equal, not_equal = map(_binary, (Math.MAX, Math.MIN, Math.EQ, Math.NE))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, (Math.AND, Math.OR, Math.XOR))
 bitwise_left_shift, bitwise_right_shift = map(_binary, (Math.SHL, Math.SHR))
-less, less_equal = map(_binary, (Math.LT, Math.LE))
+less, less_equal, atan2 = map(_binary, (Math.LT, Math.LE, Math.ATAN2))
 greater, greater_equal = _binary(Math.LT, swap=True), _binary(Math.LE, swap=True)
 
 
@@ -211,6 +213,17 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
         if bound is not None and not (type(bound) is int and _stand_in(bound, x) == idle):
             x = apply(op, x, bound)
     return x.copy()
+
+
+def positive(x: Any, /) -> Tensor:
+    return creation.as_tensor(x).copy()
+
+
+real = conj = positive  # there are no complex dtypes
+
+
+def imag(x: Any, /) -> Tensor:
+    return creation.zeros_like(x)
 
 
 def square(x: Any, /) -> Tensor:

@@ -71,12 +71,18 @@ def download(tensor: Tensor) -> np.ndarray:
         if is_sparse or tensor._packing is not None:
             tensor = tensor.copy()
             view, region = _bound(tensor)
-        state, size = tensor._storage.use().state, tensor.dtype.itemsize
+        state = tensor._storage.use().state
         evaluate([state])
         faults.report(state.buffer)
         data = tensor.device.download(state.buffer, region.start, region.stop - region.start)
-        offset, strides = view.offset * size - region.start, [step * size for step in view.strides]
-        return np.ndarray(view.shape, tensor.dtype, data, offset, strides).copy()
+        return laid_over(tensor, data, region.start).copy()
+
+
+def laid_over(tensor: Tensor, data: np.ndarray, start: int) -> np.ndarray:
+    """The tensor's elements, as a view of its buffer's bytes from `start` on."""
+    view, size = _bound(tensor)[0], tensor.dtype.itemsize
+    strides = [step * size for step in view.strides]
+    return np.ndarray(view.shape, tensor.dtype, data, view.offset * size - start, strides)
 
 
 def for_shape(name: str, data: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ from ..ir.scalar import common_type
 from ..ir.symbol import wrap
 from ..ir.uop import Op
 from ..ir.view import Shape, View
-from . import creation, elementwise, shapes
+from . import creation, elementwise, host, shapes
 from .evaluate import lock
 from .tensor import Tensor
 
@@ -142,14 +142,35 @@ def broadcast_to(x: Any, /, shape: Any, *, name: str = "broadcast_to") -> Tensor
 
 
 def on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
+    """As tensors. Beside float64, a Python float keeps all its digits."""
     device = elementwise.common_device(name, arrays)
-    return [creation.asarray(x, device=device) for x in arrays]
+    is_double = any(
+        isinstance(x, Tensor | np.ndarray) and x.dtype == dtypes.float64 for x in arrays
+    )
+    kinds = (dtypes.float64 if is_double and isinstance(x, float) else None for x in arrays)
+    return [creation.asarray(x, dtype, device) for x, dtype in zip(arrays, kinds)]
 
 
-def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+def broadcast_shapes(*given: Any) -> tuple[int, ...]:
+    found = (shapes.as_shape("broadcast_shapes", shape) for shape in given)
+    return tuple(map(wrap, shapes.broadcast("broadcast_shapes", *found)))
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f"meshgrid: indexing must be 'xy' or 'ij', got {indexing!r}")
+    vectors = map(flatten, on_one_device("meshgrid", arrays))
+    grids = broadcast_arrays(
+        *(x[(..., *[None] * (len(arrays) - at))] for at, x in enumerate(vectors, 1))
+    )
+    swaps = indexing == "xy" and len(arrays) > 1
+    return tuple((swapaxes(grid, 0, 1) if swaps else grid).copy() for grid in grids)
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     tensors = on_one_device("broadcast_arrays", arrays)
     shape = shapes.broadcast("broadcast_arrays", *(x._view.shape for x in tensors))
-    return [broadcast_to(x, shape) for x in tensors]
+    return tuple(broadcast_to(x, shape) for x in tensors)
 
 
 def flip(x: Any, /, axis: Any = None) -> Tensor:
@@ -232,11 +253,13 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     """A count for each element is read on the host, since the result's shape depends on them."""
     x = flatten(x) if axis is None else creation.as_tensor(x)
     at, shape = shapes.as_axis("repeat", axis or 0, x.ndim), x.shape
-    if np.iterable(repeats):
-        counts = np.asarray(repeats)
+    if isinstance(repeats, Tensor) or np.iterable(repeats):
+        counts = np.atleast_1d(host.for_shape("repeat", repeats))
         if counts.shape not in ((1,), (shape[at],)) or (counts < 0).any():
             raise ValueError(f"repeat: expected one count or {shape[at]}, none negative: {counts}")
-        return x[along(at, np.repeat(np.arange(int(shape[at])), counts))]
+        return x[
+            along(at, np.repeat(np.arange(int(shape[at])), counts.astype(int, casting="same_kind")))
+        ]
     wider = (*shape[: at + 1], repeats, *shape[at + 1 :])
     spread = broadcast_to(expand_dims(x, at + 1), wider, name="repeat")
     return reshape(spread, (*shape[:at], shape[at] * repeats, *shape[at + 1 :]), copy=True)

@@ -77,10 +77,15 @@ class QuantizedTensor(Tensor):
             _flip(plane, _on_device(laid, encoding, plane), _in_file(blocks, encoding, plane))
         return blocks.reshape(*stack, height, -1)[..., : encoding.shape[-2], :]
 
-    def to_device(self, device: Any) -> Tensor:
+    def to_device(self, device: Any, *, stream: None = None) -> Tensor:
         if get_device(device) is self.device or not self._is_whole:
             return super().to_device(device)
         return QuantizedTensor.from_blocks(self.to_blocks(), self.format, device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._is_whole:
+            return self.copy().__reduce__()
+        return QuantizedTensor.from_blocks, (self.to_blocks(), self.format, self.device.name)
 
     @property
     def _is_whole(self) -> bool:

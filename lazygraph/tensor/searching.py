@@ -35,8 +35,6 @@ def searchsorted(x1: Any, x2: Any, /, side: str = "left", sorter: Any = None) ->
     ordered, wanted = manipulation.on_one_device("searchsorted", (x1, x2))
     if ordered.ndim != 1:
         raise ValueError(f"searchsorted: expected a vector to search, got shape {ordered.shape}")
-    if isinstance(dtypes.as_python(x2), float) and ordered.dtype == dtypes.float64:
-        wanted = creation.asarray(x2, ordered.dtype, ordered.device)
     ordered = ordered if sorter is None else ordered[sorter]
     if 0 in ordered._view.shape + wanted._view.shape:
         return creation.zeros_like(wanted, dtypes.int64)

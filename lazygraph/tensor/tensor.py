@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from ..errors import TraceError
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
 from ..ir.quantization import Encoding
@@ -16,9 +19,10 @@ from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from ..runtime.device import Device
 from .evaluate import lock
-from .storage import AnyStorage, Storage, tracing
+from .storage import AnyStorage, Storage
 
 Packing = View | Encoding | None
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _in_place(op: Math) -> Any:
@@ -26,6 +30,19 @@ def _in_place(op: Math) -> Any:
         return writing.update(self, elementwise.apply(op, self, other), op.value)
 
     return method
+
+
+def _with_out(method: Method) -> Method:
+    """`np.sum(tensor)` and its like call the method of that name, with an `out`."""
+
+    @functools.wraps(method)
+    def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if out is None:
+            return method(*args, **kwargs)
+        out[...] = method(*args, **kwargs)
+        return out
+
+    return cast(Method, call)
 
 
 def _sizes(given: tuple[Any, ...]) -> Any:
@@ -38,7 +55,6 @@ class Tensor(Operators):
     """A lazy array. Make one with `asarray`, `zeros` and the like, or from a raw UOp."""
 
     __slots__ = ("__weakref__", "_packing", "_storage", "_view", "device", "dtype")
-    __array_ufunc__ = None  # so that `ndarray + tensor` comes to us
 
     _storage: AnyStorage
     _view: View
@@ -152,6 +168,34 @@ class Tensor(Operators):
             raise ValueError("a tensor becomes a NumPy array only by a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return ufuncs.call(ufunc, method, inputs, options)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *namespace.VERSIONS):
+            raise ValueError(
+                f"the Array API's versions are {namespace.VERSIONS}, not {api_version!r}"
+            )
+        return sys.modules["lazygraph"]
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._packing is not None and self.ndim > 1:
+            return linalg.pack, (self.copy(),)
+        return creation.asarray, (self.numpy(), None, self.device.name)
+
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ValueError(
@@ -165,6 +209,9 @@ class Tensor(Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         if self.ndim or self.dtype not in dtypes.INTEGERS:
             raise TypeError(
@@ -173,10 +220,16 @@ class Tensor(Operators):
         return self.item()
 
     def __repr__(self) -> str:
-        if tracing.trace is not None:
-            return f"Tensor(traced, shape={self.shape}, dtype={self.dtype}, device='{self.device}')"
-        elements = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
-        return f"Tensor({elements}, dtype={self.dtype}, device='{self.device}')"
+        """The shape is given unless the elements show it."""
+        shape, rest = f"shape={self.shape}, ", f"dtype={self.dtype}, device='{self.device}'"
+        try:
+            array = self.numpy()
+        except TraceError:
+            return f"Tensor(traced, {shape}{rest})"
+        shown = array.astype(np.float32) if self.dtype == dtypes.bfloat16 else array
+        elements = np.array2string(shown, separator=", ", prefix="Tensor(")
+        is_plain = 0 < array.size <= np.get_printoptions()["threshold"]
+        return f"Tensor({elements}, {'' if is_plain else shape}{rest})"
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -220,7 +273,9 @@ class Tensor(Operators):
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         return elementwise.astype(self, dtype, copy=copy)
 
-    def to_device(self, device: Any) -> Tensor:
+    def to_device(self, device: Any, *, stream: None = None) -> Tensor:
+        if stream is not None:
+            raise ValueError(f"to_device: there are no streams to choose from, got {stream!r}")
         return creation.to_device(self, device)
 
     def __pos__(self) -> Tensor:
@@ -229,14 +284,31 @@ class Tensor(Operators):
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
     def __matmul__(self, other: Any) -> Tensor:
         return linalg.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return linalg.matmul(other, self)
 
+    @_with_out
+    def round(self, decimals: int = 0) -> Tensor:
+        return real_functions.round(self, decimals)
+
+    @_with_out
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         return elementwise.clip(self, min, max)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        return manipulation.repeat(self, repeats, axis)
+
+    def argsort(self, axis: int | None = -1) -> Tensor:
+        return sorting.argsort(self, axis)
+
+    def nonzero(self) -> tuple[Tensor, ...]:
+        return searching.nonzero(self)
 
     def flatten(self) -> Tensor:
         return manipulation.flatten(self)
@@ -273,36 +345,63 @@ class Tensor(Operators):
 
     # Reductions
 
+    @_with_out
     def sum(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @_with_out
     def prod(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.prod(self, axis, dtype=dtype, keepdims=keepdims)
 
+    @_with_out
     def mean(self, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.mean(self, axis, dtype=dtype, keepdims=keepdims)
 
-    def var(self, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return reductions.var(self, axis, correction=ddof, keepdims=keepdims)
+    @_with_out
+    def var(
+        self, axis: Any = None, ddof: float = 0, keepdims: bool = False, dtype: Any = None
+    ) -> Tensor:
+        return reductions.var(
+            creation.asarray(self, dtype), axis, correction=ddof, keepdims=keepdims
+        )
 
-    def std(self, axis: Any = None, ddof: float = 0, keepdims: bool = False) -> Tensor:
-        return reductions.std(self, axis, correction=ddof, keepdims=keepdims)
+    @_with_out
+    def std(
+        self, axis: Any = None, ddof: float = 0, keepdims: bool = False, dtype: Any = None
+    ) -> Tensor:
+        return reductions.std(
+            creation.asarray(self, dtype), axis, correction=ddof, keepdims=keepdims
+        )
 
+    @_with_out
     def max(self, axis: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.max(self, axis, keepdims=keepdims)
 
+    @_with_out
     def min(self, axis: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.min(self, axis, keepdims=keepdims)
 
+    @_with_out
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         return reductions.argmax(self, axis, keepdims=keepdims)
 
+    @_with_out
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Tensor:
         return reductions.argmin(self, axis, keepdims=keepdims)
 
+    @_with_out
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        return cumulative.cumsum(self, axis, dtype)
+
+    @_with_out
+    def cumprod(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        return cumulative.cumprod(self, axis, dtype)
+
+    @_with_out
     def any(self, axis: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.any(self, axis, keepdims=keepdims)
 
+    @_with_out
     def all(self, axis: Any = None, keepdims: bool = False) -> Tensor:
         return reductions.all(self, axis, keepdims=keepdims)
 
@@ -310,13 +409,20 @@ class Tensor(Operators):
 # These modules build on the class above, and its methods call them.
 from . import (  # noqa: E402
     creation,
+    cumulative,
+    dlpack,
     elementwise,
     host,
     indexing,
     linalg,
     manipulation,
+    namespace,
     quantized,
     raw,
+    real_functions,
     reductions,
+    searching,
+    sorting,
+    ufuncs,
     writing,
 )

@@ -39,6 +39,8 @@ MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
     Math.EXPM1: [lambda g, y, x: _times(g, exp(x))],
     Math.LOG: [lambda g, y, x: _times(g, 1 / x)],
     Math.LOG1P: [lambda g, y, x: _times(g, 1 / (1 + x))],
+    Math.LOG2: [lambda g, y, x: _times(g, (1 / math.log(2)) / x)],
+    Math.LOG10: [lambda g, y, x: _times(g, (1 / math.log(10)) / x)],
     Math.SIN: [lambda g, y, x: g * cos(x)],
     Math.COS: [lambda g, y, x: -g * sin(x)],
     Math.TANH: [lambda g, y, x: g * (1 - y * y)],
@@ -51,6 +53,10 @@ MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
     Math.POW: [
         lambda g, y, a, b: _times(g, b * where((a == 0) & (b == 0), 1, a) ** (b - 1)),
         lambda g, y, a, b: _times(g, y * log(where(a == 0, 1, a))),
+    ],
+    Math.ATAN2: [
+        lambda g, y, a, b: _times(g, b / (a * a + b * b)),
+        lambda g, y, a, b: _times(g, -a / (a * a + b * b)),
     ],
     Math.MAX: [
         lambda g, y, a, b: _share(g, a > b, a == b),
