@@ -83,6 +83,14 @@ class Slice:
 
 
 @dataclass(frozen=True)
+class Totals:
+    """A thread's share of a warpgroup's product: two rows, and two of every eight columns."""
+
+    array: Array
+    columns: int
+
+
+@dataclass(frozen=True)
 class Code:
     """A lowered kernel."""
 
@@ -245,13 +253,16 @@ class GroupEmitter(Emitter):
 
     @abstractmethod
     def multiply_async(
-        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
-        rights: list[Slice],
-    ) -> AbstractContextManager[None]:  # fmt: skip
-        """A warpgroup adds products of 64 rows to its totals, while the block does other work.
+        self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
+    ) -> None:
+        """A warpgroup starts to add a product of 64 rows to its totals.
 
-        A thread has two rows of the totals, and may have four words of each left slice itself.
+        The left operand may be in registers, as four words of each slice.
         """
+
+    @abstractmethod
+    def await_products(self, pending: int, *finished: Totals) -> None:
+        """Wait until at most this many are running, after which these totals can be read."""
 
     @abstractmethod
     def copy_async(self, target: Access, source: Access) -> None:

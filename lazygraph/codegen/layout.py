@@ -43,13 +43,14 @@ class Layouts:
         """`taken` are the tiles that are read at other positions than a sweep's own."""
         self.sweeps, self.target = sweeps, target
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
-        crowded = sum(volume(product.axes) for product in products) > target.threads * _ACCUMULATORS
+        totals = set(products) - {product.initial for product in products}
+        crowded = sum(volume(product.axes) for product in totals) > target.threads * _ACCUMULATORS
         self.is_alone = crowded  # a processor has no registers for a second such group
-        tall = [product for product in products if product.method is Method.WARPGROUP]
-        crowded |= any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
+        if tall := [product for product in products if product.method is Method.WARPGROUP]:
+            crowded = any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
         self.threads = target.threads * (2 if crowded and target.threads > 1 else 1)
         self.swizzled = {operand for product in tall for operand in (product.left, product.right)}
-        self.of_sweep = self._assign(products)
+        self.of_sweep = self._assign(products, taken)
 
         self.of_tile: dict[Value | Cell, Layout] = {}
         self.padded: dict[Axis, int] = defaultdict(int)  # the most positions that any sweep visits
@@ -65,13 +66,14 @@ class Layouts:
             read = ((tile, root) for root, sweep in sweeps.items() for tile in sweep.kept)
             self.shared = {tile for tile, root in read if not self._matches(tile, root)} | taken
 
-    def _assign(self, products: list[Product]) -> dict[Instruction, Layout]:
+    def _assign(self, products: list[Product], taken: set[Value]) -> dict[Instruction, Layout]:
         """Products choose first, and then the other sweeps, largest first."""
         chosen: dict[Instruction, Layout] = {root: self._for_product(root) for root in products}
         settled = list(chosen.values())
         groups: dict[frozenset[Axis], list[Instruction]] = defaultdict(list)
         for root, sweep in reversed(self.sweeps.items()):
-            only_copies = self.threads == 1 or not any(tile.axes for tile in sweep.kept)
+            in_registers = (tile for tile in sweep.kept if tile.axes and tile not in taken)
+            only_copies = self.threads == 1 or not any(in_registers)
             if isinstance(root, Stage) and only_copies:
                 chosen[root] = self._for_stage(root)
             elif root not in chosen:

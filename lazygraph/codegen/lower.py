@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 from ..ir import dtypes, integers
 from ..ir.scalar import Math
 from ..lang.program import (
     Assign,
+    Cell,
     Check,
     Instruction,
     Load,
@@ -26,10 +29,11 @@ from ..lang.target import Target
 from ..lang.work import grows_with
 from .barriers import Barriers
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
+from .interior import Interior, find_interior
 from .layout import Layouts
 from .multiply import lower_product
 from .pipeline import Pipeline
-from .placement import is_injective, place, taken_from
+from .placement import is_injective, last_uses, place, taken_from
 from .products import Product, Stage, choose_products
 from .reduce import across_lanes, lower_reduce
 from .spread import Layout
@@ -48,6 +52,8 @@ class _Lowering:
         self.program, self.sweeper, self.emitter = program, sweeper, sweeper.emitter
         self.sweeps = sweeper.layouts.sweeps
         self.barriers = Barriers(self._barrier)
+        self.finished = last_uses(program, self.sweeps)
+        self.allocated: dict[Value | Cell, Home] = {}
         self.pipelines: list[Pipeline] = []  # of the loops that are open
         self.contested = self._contested_parameters()
 
@@ -99,8 +105,14 @@ class _Lowering:
                 condition = self.sweeper.value(root.condition, Point())
                 with self.emitter.when(condition), self.barriers.block(repeats=False):
                     self.block(root.body)
+            elif isinstance(root, Product) and any(root in p.lagging for p in self.pipelines):
+                self.synchronise(root)
+                self.pipelines[-1].accumulate(root)
             else:
                 self.sweep(root)
+            for tile in self.finished.pop(root, ()):
+                if tile in self.allocated:  # and not by a pipeline
+                    self.sweeper.release(tile)
 
     def loop(self, loop: Loop) -> None:
         sweeper = self.sweeper
@@ -112,9 +124,26 @@ class _Lowering:
             sweeper.registers[loop.counter] = trip
             pipeline.advance(loop.counter.expr)
             self.pipelines.append(pipeline)
-            self.block(loop.body)
+            absorbed = pipeline.lagging.values()
+            self.trip(
+                loop, [instruction for instruction in loop.body if instruction not in absorbed]
+            )
             self.pipelines.pop()
         pipeline.drain()
+
+    def trip(self, loop: Loop, body: list[Instruction]) -> None:
+        sweeper, outside = self.sweeper, dict(self.sweeper.homes)
+        interior = find_interior(loop, outside)
+        if not interior.margins:
+            self.block(body)
+            return
+        is_inside = reduce(
+            operator.and_, (sweeper.index(margin) >= 0 for margin in interior.margins)
+        )
+        for condition, known in ((is_inside, interior), (is_inside ^ True, Interior())):
+            sweeper.homes, sweeper.interior = dict(outside), known
+            with self.emitter.when(condition), self.barriers.block(repeats=False):
+                self.block(body)
 
     def synchronise(self, root: Instruction, home: Home | None = None) -> None:
         sweep = self.sweeps[root]
@@ -138,7 +167,7 @@ class _Lowering:
 
         assert isinstance(root, Value | Assign)
         tile = root.cell if isinstance(root, Assign) else root
-        home = sweeper.homes.get(tile) or sweeper.allocate(tile)
+        home = self.allocated[tile] = self.allocated.get(tile) or sweeper.allocate(tile)
         self.synchronise(root, home)
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)

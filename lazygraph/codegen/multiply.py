@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
 from ..lang.program import Axis, Value
 from . import arithmetic
-from .emitter import Access, Array, Register, Slice, Space
+from .emitter import Access, Array, Register, Slice, Space, Totals
 from .products import Method, Product, plain_load
 from .spread import FRAGMENT, WARP, WARPGROUP
 from .sweeps import Home, Point, Sweeper, Swizzled
@@ -22,16 +22,18 @@ _MAX_ROWS = 12
 @contextmanager
 def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[None]:
     """The block is for work that the product does not depend on, which it may overlap."""
-    if product.method is Method.WARPGROUP:
-        with _totals(sweeper, product, home) as totals, _on_warpgroups(sweeper, product, totals):
-            yield
-        return
-    yield
-    if product.method is Method.MMA:
-        with _totals(sweeper, product, home) as totals:
-            _on_fragments(sweeper, product, totals)
-    else:
+    if product.method is Method.BLOCKED or sweeper.layouts.threads == 1:
+        yield
         _in_blocks(sweeper, product, home)
+        return
+    with _totals(sweeper, product, home) as held:
+        if product.method is Method.MMA:
+            yield
+            _on_fragments(sweeper, product, held)
+        else:
+            totals = start_product(sweeper, product, held)
+            yield
+            sweeper.group.await_products(0, totals)
 
 
 def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
@@ -93,9 +95,8 @@ def _totals(sweeper: Sweeper, product: Product, home: Home) -> Iterator[Home]:
             sweeper.store(sweeper.tile_access(product, point, home), total)
 
 
-def _on_warpgroups(
-    sweeper: Sweeper, product: Product, totals: Home
-) -> AbstractContextManager[None]:
+def start_product(sweeper: Sweeper, product: Product, held: Home) -> Totals:
+    """Let the warpgroups add the product to what these registers hold."""
     (rows, columns), depth = product.axes, product.depth
     layout, steps = sweeper.layouts.of_sweep[product], ceil_div(depth.extent, FRAGMENT)
     width = layout[columns].coverage // layout[columns].far.size
@@ -104,7 +105,7 @@ def _on_warpgroups(
         home = sweeper.homes[operand]
         assert isinstance(home, Swizzled)
         corners = (Point().moved(free, first).moved(depth, k * FRAGMENT) for k in range(steps))
-        transposed = operand.axes[-1] is free
+        transposed = home.strides[free] == 1
         return [Slice(sweeper.tile_access(operand, at), transposed, home.panel) for at in corners]
 
     lefts: list[Slice] | Array
@@ -117,7 +118,9 @@ def _on_warpgroups(
         group = layout[rows].far.read(sweeper.thread) // WARPGROUP
         lefts = slices(product.left, rows, group * WARPGROUP * FRAGMENT)
     rights = slices(product.right, columns, layout[columns].far.read(sweeper.thread) * width)
-    return sweeper.group.multiply_async(product.left.dtype, totals.array, width, lefts, rights)
+    totals = Totals(held.array, width)
+    sweeper.group.multiply_async(product.left.dtype, totals, lefts, rights)
+    return totals
 
 
 def _on_fragments(sweeper: Sweeper, product: Product, totals: Home) -> None:

@@ -2,32 +2,63 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from ..ir import integers
 from ..ir.integers import Int
-from ..lang.program import Load, Loop, Program, at_start
+from ..lang.program import Assign, Cell, Current, Load, Loop, Program, Value, at_start, walk
 from .barriers import Barriers
+from .emitter import Totals
+from .multiply import start_product
 from .products import Method, Product, Stage
 from .sweeps import Point, Sweeper
 
 _MOST_COPIES = 4
+_SPARE_BYTES = 8 << 10  # of local memory, for reductions to exchange in
 
 
 class Pipeline:
     def __init__(self, sweeper: Sweeper, barriers: Barriers, program: Program, loop: Loop) -> None:
         self.sweeper, self.barriers, self.loop = sweeper, barriers, loop
         stages = [s for s in loop.body if isinstance(s, Stage) and self._is_plain_copy(s, program)]
-        nbytes = sum(sweeper.arrange(stage).size * stage.dtype.itemsize for stage in stages)
-        products = (product for product in loop.body if isinstance(product, Product))
-        self._cover = next((p for p in products if p.method is Method.WARPGROUP), None)
-        # Half of local memory if that will do, so that a second group can hide this one's barriers.
-        whole, used = sweeper.target.local_bytes, sweeper.emitter.scratch
-        is_shared = not sweeper.layouts.is_alone and whole // 2 - used >= 2 * nbytes
-        room = whole // 2 if is_shared else whole * 7 // 8
-        self.copies = min(_MOST_COPIES, (room - used) // max(nbytes, 1))
+        self.copies = self._most_copies(stages)
         self.stages = stages if self.copies > 1 else []
         self.homes = {stage: sweeper.allocate(stage, self.copies) for stage in self.stages}
+        products = [product for product in loop.body if isinstance(product, Product)]
+        self._cover = next((p for p in products if p.method is Method.WARPGROUP), None)
+        # Products that only add to their cells run on into the next trip, and keep a copy busy.
+        cells = {product: self._accumulator(product) for product in products}
+        can_lag = self.copies > 2 and all(cells.values())
+        self.lagging = {product: cell for product, cell in cells.items() if cell and can_lag}
+        self._running: list[Totals] = []
+        self._ahead = self.copies - 1 - bool(self.lagging)
+
+    def _most_copies(self, stages: list[Stage]) -> int:
+        sweeper, whole = self.sweeper, self.sweeper.target.local_bytes
+
+        def nbytes(tiles: Iterable[Value | Cell]) -> int:
+            return sum(sweeper.arrange(tile).size * tile.dtype.itemsize for tile in tiles)
+
+        each, others = nbytes(stages), nbytes(sweeper.layouts.shared - set(stages))
+        used = max(others, sweeper.emitter.scratch) + _SPARE_BYTES
+        # Half of local memory if that will do, so that a second group can hide this one's barriers.
+        is_shared = not sweeper.layouts.is_alone and whole // 2 - used >= 2 * each
+        return min(_MOST_COPIES, ((whole // 2 if is_shared else whole) - used) // max(each, 1))
+
+    def _accumulator(self, product: Product) -> Assign | None:
+        """The assignment of `cell = dot(left, right, cell)`, if the loop does no more with it."""
+        layouts, initial = self.sweeper.layouts, product.initial
+        if product.method is not Method.WARPGROUP or not isinstance(initial, Current):
+            return None
+        tiles, inside = {product, initial.cell}, [root for root, _ in walk(self.loop.body)]
+        sweeps = {root: layouts.sweeps[root] for root in inside if root in layouts.sweeps}
+        readers = {root for root, sweep in sweeps.items() if tiles.intersection(sweep.kept)}
+        writers = [root for root in inside if isinstance(root, Assign) and root.cell in tiles]
+        is_sum = [root.value for root in writers] == [product] and writers[0] in self.loop.body
+        is_streamed = {product.left, product.right} <= set(self.stages)
+        is_private = readers == {product, *writers} and tiles.isdisjoint(layouts.shared)
+        return writers[0] if is_sum and is_streamed and is_private else None
 
     def _is_plain_copy(self, stage: Stage, program: Program) -> bool:
         load, layouts = stage.operand, self.sweeper.layouts
@@ -47,13 +78,13 @@ class Pipeline:
         """Before the loop."""
         if self.stages:
             self.barriers.before(writes=[home.array for home in self.homes.values()])
-            for trip in range(self.copies - 1):
+            for trip in range(self._ahead):
                 self._issue(trip)
 
     def advance(self, trip: Int) -> None:
         """At the top of each trip. The barrier also frees the copy that the last trip read."""
         if self.stages:
-            self.sweeper.group.await_copies(self.copies - 2)
+            self.sweeper.group.await_copies(self._ahead - 1)
             self.barriers.now()
             self.during(None)
             for stage, home in self.homes.items():
@@ -62,12 +93,21 @@ class Pipeline:
     def during(self, product: Product | None) -> None:
         """The next copies start while a product runs by itself, or else at the top of the trip."""
         if self.stages and product is self._cover:
-            self._issue(self.loop.counter.expr + (self.copies - 1))
+            self._issue(self.loop.counter.expr + self._ahead)
+
+    def accumulate(self, product: Product) -> None:
+        """Start a lagging product, and wait for the last trip's."""
+        held = self.sweeper.homes[self.lagging[product].cell]
+        self._running.append(start_product(self.sweeper, product, held))
+        self.during(product)
+        self.sweeper.group.await_products(len(self.lagging))
 
     def drain(self) -> None:
         """After the loop. The copies past its end write zeros, which must land before any reuse."""
         if self.stages:
             self.sweeper.group.await_copies(0)
+        if self._running:
+            self.sweeper.group.await_products(0, *self._running)
 
     def _issue(self, trip: Int) -> None:
         sweeper, counter = self.sweeper, self.loop.counter

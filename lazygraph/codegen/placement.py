@@ -56,6 +56,21 @@ def place(program: Program) -> dict[Instruction, Sweep]:
     return _Placer(program).sweeps
 
 
+def last_uses(program: Program, sweeps: dict[Instruction, Sweep]) -> dict[Instruction, list[Value]]:
+    """The kept values that are finished with after each sweep, or after each block."""
+    depth: dict[Instruction, int] = {}
+    last: dict[Value, Instruction] = {}
+    for root, within in walk(program.body):
+        depth[root] = len(within)
+        for tile in sweeps[root].kept if root in sweeps else ():
+            if isinstance(tile, Value):
+                last[tile] = (*within, root)[depth[tile]]
+    finished = defaultdict(list)
+    for tile, user in last.items():
+        finished[user].append(tile)
+    return finished
+
+
 def taken_from(program: Program) -> set[Value]:
     """The tiles that are read at other positions than the one being computed."""
     return {take.operand for take, _ in walk(program.body) if isinstance(take, Take)}

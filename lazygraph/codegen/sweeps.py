@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -37,6 +38,7 @@ from ..lang.program import (
 )
 from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
+from .interior import Interior
 from .layout import Layouts
 from .spread import PANEL, Layout, Spread, held
 
@@ -80,10 +82,12 @@ class Point:
 
         return integers.substitute(index, position)
 
-    def margins(self, axes: Axes) -> Iterator[Int]:
+    def margins(self, axes: Axes, whole: Collection[Axis] = ()) -> Iterator[Int]:
         """Expressions that are all nonnegative just where the point is valid on these axes."""
         for axis in axes:
-            if not self.at[axis].valid:
+            if axis in whole and not self.trips:
+                yield axis.extent - 1 - self.at[axis].offset
+            elif not self.at[axis].valid:
                 yield self.resolve(axis.stop - 1 - axis.expr)
                 if not integers.is_nonnegative(axis.start + axis.extent - axis.stop):
                     yield axis.extent - 1 - self.at[axis].offset
@@ -129,8 +133,10 @@ class Sweeper:
         words = enumerate(program.variables, len(program.parameters))
         self.registers: dict[Atom, Register] = {v: emitter.argument(word) for word, v in words}
         self.homes: dict[Value | Cell, Home] = {}
+        self.interior = Interior()  # what is known of the trip that is being lowered
         self._names = itertools.count()
         self._private_bytes = 0
+        self._released: dict[int, list[Array]] = defaultdict(list)  # by bytes
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
             self.thread = self.name(emitter.thread(), layouts.threads)
@@ -243,7 +249,8 @@ class Sweeper:
         return self.index(margin, point, narrow) >= 0
 
     def validity(self, axes: Axes, point: Point, *others: Register | None) -> Register | None:
-        return _all_of([*(self.holds(margin, point) for margin in point.margins(axes)), *others])
+        margins = point.margins(axes, self.interior.whole)
+        return _all_of([*(self.holds(margin, point) for margin in margins), *others])
 
     # Memory
 
@@ -285,14 +292,23 @@ class Sweeper:
     def allocate(self, tile: Value | Cell, copies: int = 1, private: bool = False) -> Home:
         home = self.arrange(tile, private)
         space = Space.PRIVATE if private or tile not in self.layouts.shared else Space.LOCAL
+        spare = self._released[home.size * copies * tile.dtype.itemsize]
+        if space is Space.LOCAL and spare:
+            return replace(home, array=spare.pop())
         return replace(home, array=self.array(space, tile.dtype, home.size * copies))
+
+    def release(self, tile: Value | Cell) -> None:
+        """A later tile of this size may have its local memory, with barriers as for any array."""
+        home = self.homes.get(tile)
+        if home and home.array.space is Space.LOCAL:
+            self._released[home.size * tile.dtype.itemsize].append(home.array)
 
     def arrange(self, tile: Value | Cell, private: bool = False) -> Home:
         """Where a tile's elements would lie, in an array that is yet to be allocated."""
         layout, shared = self.layouts.of_tile[tile], tile in self.layouts.shared and not private
         by_register, array = self.layouts.threads > 1 and not shared, Array("", Space.PRIVATE)
         if shared and tile in self.layouts.swizzled:
-            (rows, columns), padded = tile.axes, self.layouts.padded
+            (rows, columns), padded = layout, self.layouts.padded
             panel = round_up(padded[rows], 8) * PANEL
             size = panel * ceil_div(padded[columns], PANEL)
             return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel)
@@ -341,7 +357,8 @@ class Sweeper:
             case Position():
                 return self.index(point.resolve(value.index), point).to(value.dtype)
             case Holds():
-                test = self.holds(point.resolve(value.index), point)
+                index = 0 if value in self.interior.true else point.resolve(value.index)
+                test = self.holds(index, point)
                 return self.emitter.constant(True, value.dtype) if test is None else test
             case Load():
                 return self.load(self.global_access(value, point), value.dtype)

@@ -10,6 +10,7 @@ from .functions import (
     dot,
     erf,
     exp,
+    exp2,
     expm1,
     floor,
     fma,
@@ -32,7 +33,7 @@ from .values import Carry, Index, Reference, Tile
 
 __all__ = [
     "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "cummax", "cummin", "cumsum",
-    "dot", "erf", "exp", "expm1", "floor", "fma", "interpret", "log", "log1p", "max", "maximum",
-    "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take", "tanh", "task",
-    "tile", "tiles", "twin", "when", "where",
+    "dot", "erf", "exp", "exp2", "expm1", "floor", "fma", "interpret", "log", "log1p", "max",
+    "maximum", "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take", "tanh",
+    "task", "tile", "tiles", "twin", "when", "where",
 ]  # fmt: skip

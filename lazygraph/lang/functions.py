@@ -12,13 +12,13 @@ from ..ir.scalar import Math, common_type
 from . import program
 from .values import Index, Tile, apply, as_axis, as_index, as_value, axes_in, emit, kind_of
 
-exp, expm1, log, log1p, sqrt, sin, cos, tanh, erf, floor, ceil, maximum, minimum, where, fma = (
+exp, exp2, expm1, log, log1p, sqrt, sin, cos, tanh, erf = (
     partial(apply, Math(name))
-    for name in [
-        "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil",
-        "maximum", "minimum", "where", "fma",
-    ]
-)  # fmt: skip
+    for name in ["exp", "exp2", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"]
+)
+floor, ceil, maximum, minimum, where, fma = (
+    partial(apply, Math(name)) for name in ["floor", "ceil", "maximum", "minimum", "where", "fma"]
+)
 
 
 def reduce(op: Math, tile: Any, *axes: Index) -> Tile:

@@ -61,7 +61,7 @@ TENSOR_CORE_TILES = Tiles(
     delta_columns=4,
 )
 HOPPER_TILES = replace(
-    TENSOR_CORE_TILES, matmul_half=(128, 256, 64), attention_half=(128, 128), delta_chunk=(32, 16)
+    TENSOR_CORE_TILES, matmul_half=(128, 256, 64), attention_half=(128, 128), delta_chunk=(64, 64)
 )
 
 

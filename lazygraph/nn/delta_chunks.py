@@ -3,7 +3,7 @@
 Within a chunk, let G be the running sum of g, and M[i, j] = exp(G[i] - G[j]) for j <= i. With
 L = I + the strictly lower part of (beta K Kᵀ) M, the corrections that the tokens make are
 
-    V' = L⁻¹ (beta V) - L⁻¹ (beta exp(G) K) S = U + W S
+    V' = L⁻¹ (beta V) - L⁻¹ (beta exp(G) K) S = solve V + W S
 
 and then `out = (exp(G) Q) S + (Q Kᵀ M) V'` and `S = exp(G[-1]) S + (exp(G[-1] - G) K)ᵀ V'`. All
 that does not depend on S is worked out for every chunk in parallel.
@@ -26,7 +26,8 @@ class _Terms(NamedTuple):
     """Each is `[batch, heads, time, ...]`; `decay` has a row for each chunk, not each token."""
 
     w: Any
-    u: Any
+    solve: Any
+    values: Any  # V in the products' type, unless it is that already
     queries: Any
     keys: Any
     scores: Any
@@ -39,12 +40,11 @@ def unit(tile: lang.Tile, axis: lang.Index) -> lang.Tile:
 
 @lg.kernel
 def delta_chunk_terms(
-    terms: tuple[Any, ...], q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float, normalize: bool
+    out: _Terms, q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float, normalize: bool
 ) -> None:
-    out = _Terms(*terms)
     (batch, time, heads, _), size, half = v.shape, out.scores.shape[3], out.w.dtype
     b, head, i = lang.task(batch), lang.task(heads), lang.tile(time, size)
-    j, depth, columns = lang.twin(i), lang.span(k.shape[3]), lang.span(v.shape[3])
+    j, m, depth = lang.twin(i), lang.twin(i), lang.span(k.shape[3])
 
     def vectors(source: Any, at: lang.Index) -> lang.Tile:
         tile = source[b, at, head // (heads // k.shape[2]), depth].astype(lg.float32)
@@ -69,30 +69,38 @@ def delta_chunk_terms(
     out.keys[b, head, i, depth] = key * lang.exp(last - running)
     out.decay[b, head, i.start // size, *channels] = lang.exp(last)
 
-    # Forward substitution: a series for the inverse would lose accuracy on repeated tokens.
-    lower = lang.where(j < i, faded(key) * beta[b, i, head], 0)
-    inverse = lang.carry(lang.where(i - j == 0, 1.0, 0.0))
-    for row in lang.range(i.start, lang.minimum(i.start + size, time) - 1):
-        inverse.set(lang.fma(-lang.take(lower, j, row), lang.take(inverse, i, row), inverse))
-    solve = (inverse * beta[b, j, head]).astype(half)
-    out.w[b, head, i, depth] = -lang.dot(solve, (other * lang.exp(earlier)).astype(half))
-    out.u[b, head, i, columns] = lang.dot(solve, v[b, j, head, columns].astype(half))
+    # Forward substitution, in blocks that double: a series would lose accuracy on repeated tokens.
+    lower = lang.where(j < i, faded(key) * beta[b, i, head], 0).astype(half)
+    inverse = lang.carry(lang.where(m - i == 0, 1.0, 0.0))
+    for level in lang.range((size - 1).bit_length()):
+        row, column = ((at - at.start).astype(lg.int32) >> level.astype(lg.int32) for at in (i, j))
+        blocks = inverse.astype(half)
+        below = lang.dot(blocks, lang.where(row ^ column == 1, lower, 0))
+        inverse.set(lang.dot((-below).astype(half), lang.take(blocks, m, j), inverse))
+    solve = (inverse * beta[b, i, head]).astype(half)
+    out.solve[b, head, m, i - i.start] = solve
+    out.w[b, head, m, depth] = -lang.dot(solve, (key * lang.exp(running)).astype(half))
+    if out.values is not None:
+        columns = lang.span(v.shape[3])
+        out.values[b, i, head, columns] = v[b, i, head, columns]
 
 
 @lg.kernel
-def delta_chunk_scan(out: Any, state: Any, terms: tuple[Any, ...], width: int) -> None:
-    w, u, queries, keys, scores, decay = terms
-    (batch, time, heads, _), size = out.shape, scores.shape[3]
+def delta_chunk_scan(out: Any, state: Any, terms: _Terms, width: int) -> None:
+    """The state's columns are each product's rows, so that every result stays in registers."""
+    w, solve, values, queries, keys, scores, decay = terms
+    (batch, time, heads, dv), size = out.shape, scores.shape[3]
     b, head = lang.task(batch), lang.task(heads)
-    depth, columns = lang.span(w.shape[3]), lang.tile(u.shape[3], width)
+    depth, columns = lang.span(w.shape[3]), lang.tile(dv, width)
     memory = lang.carry(state[b, head, depth, columns])
     for j in lang.tiles(time, block=size):
         i, held = lang.twin(j), memory.astype(w.dtype)
-        fresh = lang.dot(w[b, head, j, depth], held, u[b, head, j, columns]).astype(w.dtype)
-        recalled = lang.dot(queries[b, head, i, depth], held)
-        out[b, i, head, columns] = lang.dot(scores[b, head, i, j - j.start], fresh, recalled)
-        kept = memory * decay[b, head, j.start // size, *[depth] * (decay.ndim - 3)]
-        memory.set(lang.dot(keys[b, head, j, depth], fresh, kept))
+        kept = decay[b, head, j.start // size, *[depth] * (decay.ndim - 3)]
+        given = lang.dot(values[b, i, head, columns], solve[b, head, j, i - i.start])
+        fresh = lang.dot(held, w[b, head, j, depth], given).astype(w.dtype)
+        recalled = lang.dot(held, queries[b, head, i, depth])
+        out[b, i, head, columns] = lang.dot(fresh, scores[b, head, i, j - j.start], recalled)
+        memory.set(lang.dot(fresh, keys[b, head, j, depth], memory * kept))
     state[b, head, depth, columns] = memory
 
 
@@ -105,14 +113,17 @@ def in_chunks(
     operand: Any,
 ) -> None:
     """`inputs` are q, k, v, g and beta."""
-    (batch, time, heads, dv), dk = out.shape, state.shape[2]
+    (batch, time, heads, _), dk = out.shape, state.shape[2]
     size, width = out.device.target.tiles.delta_chunk
+    if channels := inputs[3].shape[3:]:  # then several whole tiles of keys lie in local memory
+        size //= 2 if dk <= 128 else 4
 
     def empty(last: int) -> lg.Tensor:
         return lg.empty((batch, heads, time, last), operand, out.device)
 
-    channels = inputs[3].shape[3:]
     decay = lg.empty((batch, heads, ceil_div(time, size), *channels), lg.float32, out.device)
-    terms = tuple(_Terms(empty(dk), empty(dv), empty(dk), empty(dk), empty(size), decay))
+    v = inputs[2]
+    values = None if v.dtype == operand else lg.empty(v.shape, operand, out.device)
+    terms = _Terms(empty(dk), empty(size), values, empty(dk), empty(dk), empty(size), decay)
     delta_chunk_terms(terms, *inputs, scale, normalize)
-    delta_chunk_scan(out, state, terms, width)
+    delta_chunk_scan(out, state, terms._replace(values=v) if values is None else terms, width)

@@ -196,7 +196,7 @@ def _history(
     (batch, frames, _, heads, dk), dv = k.shape, 1 if v is None else v.shape[4]
     tiles, (height, _, step) = k.device.target.tiles, _product_blocks(k, precision)
     _, keys = tiles.attention_half if precision.operand in dtypes.HALVES else tiles.attention
-    width = max(tiles.delta_columns, tiles.delta_chunk[1])
+    width = max(tiles.delta_columns, min(tiles.delta_chunk[1], 16))
 
     def matrices(columns: int, dtype: DType) -> lg.Tensor:
         return lg.empty((batch, frames, heads, dk, columns), dtype, k.device)

@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from ..codegen.emitter import Code
 from ..codegen.opencl.emitter import OpenCLEmitter
-from ..codegen.opencl.nvidia import NvidiaEmitter
+from ..codegen.opencl.nvidia import HIDDEN, NvidiaEmitter, revealed
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
 from ..lang.program import Native, Once, Program
@@ -62,6 +62,7 @@ def target_of(device: Any) -> Target:
         local_bytes=local,
         shuffles=generation >= 8,
         mma=generation >= 8,
+        warpgroups=generation == 9,
     )
 
 
@@ -138,7 +139,8 @@ class OpenCL(Device):
 
         if self.is_gpu:
             key = f"{device.name} {device.driver_version} {options} {source}"
-            program = build([device], [on_disk(key, lambda: build(source).binaries[0])])
+            binary = on_disk(key, lambda: build(source).binaries[0])
+            program = build([device], [revealed(binary) if HIDDEN in source else binary])
         else:
             program = build(source)  # PoCL has a cache, and compiles twice to give a binary
         return _Launcher(cl.Kernel(program, ENTRY))

@@ -15,7 +15,7 @@ from ...ir import dtypes
 from ...ir.dtypes import DType, bool_, float32, int32, int64, uint16, uint32
 from ...ir.scalar import Math
 from .. import arithmetic
-from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space
+from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space, Totals
 from ..spread import PANEL, WARP
 from .wrappers import launched
 
@@ -330,12 +330,10 @@ class OpenCLEmitter(GroupEmitter):
         at = part.corner.base + at
         return self.load(replace(part.corner, base=at ^ ((at >> 3) & 56)))
 
-    @contextmanager
     def multiply_async(
-        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
-        rights: list[Slice],
-    ) -> Iterator[None]:  # fmt: skip
-        yield
+        self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
+    ) -> None:
+        columns = totals.columns
         group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
         for step, right in enumerate(rights):
             if isinstance(lefts, Array):
@@ -352,8 +350,11 @@ class OpenCLEmitter(GroupEmitter):
                     a = self._in_slice(lefts[step], row, k)
                 b = self._in_slice(right, (at >> 1) * 8 + pair + (at & 1), k)
                 a, b = (arithmetic.cast(half, dtype, float32) for half in (a, b))
-                place = Access(totals, float32, 1, held)
+                place = Access(totals.array, float32, 1, held)
                 self.store(place, a.fma(b, self.load(place)))
+
+    def await_products(self, pending: int, *finished: Totals) -> None:
+        """The products above are complete already."""
 
     def copy_async(self, target: Access, source: Access) -> None:
         self.store(target, self.load(source))

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...ir import dtypes
 from ...ir.dtypes import DType, float32, uint16, uint32
 from ...ir.scalar import Math
-from ..emitter import Access, Array, Code, Register, Slice
+from ..emitter import Access, Array, Code, Register, Slice, Totals
 from .emitter import OpenCLEmitter
 
-# The OpenCL front end refuses Hopper's own instructions, so they pass through it as comments.
+# A build from source refuses Hopper's own instructions, so they pass through it as comments.
 HIDDEN = "// sm_90a: "
 _CONSTRAINTS = {uint16: "h", uint32: "r", float32: "f"}
 _HALVES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
@@ -25,6 +24,13 @@ def _operand(value: Register) -> str:
 
 def _list(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
+
+
+def _updated(totals: Totals) -> list[str]:
+    """Operands in the instruction's order, which has both rows of each pair of columns together."""
+    width = totals.columns // 4
+    pairs = (row * width + at for at in range(0, width, 2) for row in (0, 1))
+    return [f'"+f"({totals.array.name}[{pair + n}])' for pair in pairs for n in (0, 1)]
 
 
 def revealed(ptx: bytes) -> bytes:
@@ -62,6 +68,13 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def has(self, op: Math, dtype: DType) -> bool:
         return True
+
+    def primitive(
+        self, op: Math, operands: list[Register], result: DType, exact: bool
+    ) -> tuple[str, ...]:
+        if op is Math.EXP2 and result == float32:
+            return self._each_lane("ex2.approx.ftz.f32 %0, %1", float32, *operands).code
+        return super().primitive(op, operands, result, exact)
 
     def widen_half(self, bits: Register, dtype: DType) -> Register:
         return self._each_lane(f"cvt.f32.{_HALVES[dtype]} %0, %1", float32, bits)
@@ -110,26 +123,24 @@ class NvidiaEmitter(OpenCLEmitter):
         fields = (part.panel // 8 if part.transposed else 1) << 16 | 1024 // 16 << 32 | 1 << 62
         return f'"l"((((uint)(ulong){self.address(part.corner)} & 0x3ffff) >> 4) + {fields:#x}ul)'
 
-    @contextmanager
+    def _wgmma(self, instructions: list[str], held: list[str], inputs: list[str]) -> None:
+        """One statement, so that nothing moves the totals between registers in its midst."""
+        text = "".join(f"{HIDDEN}wgmma.{instruction};\\n" for instruction in instructions)
+        self.line(
+            f'__asm__ volatile("{text}" : {", ".join(held)} : {", ".join(inputs)} : "memory");'
+        )
+
     def multiply_async(
-        self, dtype: DType, totals: Array, columns: int, lefts: list[Slice] | Array,
-        rights: list[Slice],
-    ) -> Iterator[None]:  # fmt: skip
-        self.uses_warpgroups, half = True, _HALVES[dtype]
-        pairs = (row * columns // 4 + at for at in range(0, columns // 4, 2) for row in (0, 1))
-        held = [f'"+f"({totals.name}[{pair + n}])' for pair in pairs for n in (0, 1)]
+        self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
+    ) -> None:
+        self.uses_warpgroups, held = True, _updated(totals)
+        kind = f"m64n{totals.columns}k16.f32.{_HALVES[dtype]}.{_HALVES[dtype]}"
         inputs: list[str] = []
 
         def passed(*operands: str) -> str:
+            first = len(held) + len(inputs)
             inputs.extend(operands)
-            first = len(held) + len(inputs) - len(operands)
             return _list(first, len(operands)) if len(operands) > 1 else f"%{first}"
-
-        def emit(*instructions: str) -> None:
-            text = "".join(f"{HIDDEN}wgmma.{instruction};\\n" for instruction in instructions)
-            self.line(
-                f'__asm__ volatile("{text}" : {", ".join(held)} : {", ".join(inputs)} : "memory");'
-            )
 
         steps = []
         for step, right in enumerate(rights):
@@ -139,12 +150,12 @@ class NvidiaEmitter(OpenCLEmitter):
                 left, flags = passed(self._descriptor(lefts[step])), [lefts[step].transposed]
             operands = [_list(0, len(held)), left, passed(self._descriptor(right)), "1, 1, 1"]
             operands += [str(int(flag)) for flag in (*flags, right.transposed)]
-            kind = f"m64n{columns}k16.f32.{half}.{half}"
             steps.append(f"mma_async.sync.aligned.{kind} {', '.join(operands)}")
-        emit("fence.sync.aligned", *steps, "commit_group.sync.aligned")
-        yield
-        inputs.clear()
-        emit("wait_group.sync.aligned 0")
+        self._wgmma(["fence.sync.aligned", *steps, "commit_group.sync.aligned"], held, inputs)
+
+    def await_products(self, pending: int, *finished: Totals) -> None:
+        held = [operand for totals in finished for operand in _updated(totals)]
+        self._wgmma([f"wait_group.sync.aligned {pending}"], held, [])
 
     def copy_async(self, target: Access, source: Access) -> None:
         size = "16" if source.mask is None else f"{source.mask.code[0]} ? 16 : 0"
