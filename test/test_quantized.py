@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same, open_device, small_integers
+from oracle import OLDER_CPUS, assert_same, open_device, small_integers
 
 import lazygraph as lg
 from lazygraph import nn
@@ -66,6 +66,26 @@ def test_a_linear_layer_holds_one_and_makes_no_copy(where, precision, bound):
     out = layer(lg.asarray(x, device=device))
     assert lg.plan(out).peak_bytes < expected.size
     assert error(out, x @ expected.T) < bound
+
+
+def rounded(x):
+    """To 8 bits, in blocks of 32."""
+    blocks = x.reshape(*x.shape[:-1], -1, 32)
+    scale = np.maximum(abs(blocks).max(-1, keepdims=True), 1e-30) / 127
+    return (np.round(blocks / scale) * scale).reshape(x.shape)
+
+
+ON_OLDER_CPUS = [(cpu, format) for cpu in OLDER_CPUS for format in ("q8_0", "q4_k")]
+
+
+@pytest.mark.parametrize(("where", "format"), [*(("cpu", f) for f in FORMATS), *ON_OLDER_CPUS])
+def test_int8_multiplies_inputs_rounded_in_blocks(where, format):
+    device, x = open_device(where), activations(15, 512)
+    x[3, 64:96] = 0
+    weight, expected = random_weight(format, (70, 512), device)
+    for rows in (x, x[0]):
+        out = lg.matmul(lg.asarray(rows, device=device), weight.T, precision="int8")
+        assert error(out, rounded(rows) @ expected.T) < 2e-6
 
 
 def test_it_is_an_argument_of_jit(device):

@@ -16,6 +16,9 @@ from ..lang import values
 from ..lang.program import Parameter
 from ..lang.values import Index, Tile
 
+_BYTES = (0, 8, 16, 24)  # their shifts in a word
+_EACH_BYTE = 0x01010101
+
 
 @dataclass
 class Decoder:
@@ -42,24 +45,63 @@ class Decoder:
             return value
         return value * self._field(factor.field, column, self.encoding.format.group).astype(float32)
 
+    def quad(self, column: Int) -> Tile:
+        """A word with the codes of four columns, from a multiple of four, each in a byte."""
+        format, parts, low = self.encoding.format, [], 0
+        for bits in format.codes.parts:
+            (byte, shift), (_, next_shift) = (
+                bits.locate(column % format.block + n) for n in (0, 1)
+            )
+            word = self._load(bits.plane, column, byte - byte % 4, uint32)
+            word = _shifted(word, shift + byte % 4 * 8)
+            if next_shift != shift:  # they are neighbouring bits, and this spreads them out
+                word = (word & 15) * 0x204081
+            part = word if bits.width == 8 else word & (((1 << bits.width) - 1) * _EACH_BYTE)
+            parts.append(part << low if low else part)
+            low += bits.width
+        codes = reduce(operator.or_, parts)
+        if not format.table:
+            return codes
+        looked_up = (_look_up(format.table, (codes >> at).bitcast(int32) & 15) for at in _BYTES)
+        return reduce(
+            operator.or_, ((v + 128).bitcast(uint32) << at for v, at in zip(looked_up, _BYTES))
+        )
+
+    def sums(self, column: Int) -> Tile:
+        format = self.encoding.format
+        assert format.sums is not None
+        dtype = float32 if format.sums.zero is None else int32
+        return self._load(
+            format.sums.plane, column, column % format.block // format.group * 4, dtype
+        )
+
+    def stream(self, column: Int) -> Tile:
+        """The byte that is as far through the rows' panel as the column is through a row."""
+        encoding, format = self.encoding, self.encoding.format
+        share = format.nbytes * encoding.panel * format.group // format.block
+        groups = self.row // encoding.panel * (encoding.shape[-1] // format.group)
+        return values.load(
+            self.parameter, dtypes.uint8, (groups + column // format.group) * share, None
+        )
+
     def _field(self, field: Field, column: Int, every: int) -> Tile:
         """A column's integer, where there is one for `every` so many columns."""
         parts, low = [], 0
         for bits in field.parts:
-            part = self._shifted(bits, column, every) & ((1 << bits.width) - 1)
+            part = self._word(bits, column, every) & ((1 << bits.width) - 1)
             parts.append(part << low if low else part)
             low += bits.width
         whole = reduce(operator.or_, parts).bitcast(int32)
+        if field.is_signed:
+            return whole << (32 - low) >> (32 - low)
         return whole - field.zero if field.zero else whole
 
-    def _shifted(self, bits: Bits, column: Int, every: int) -> Tile:
+    def _word(self, bits: Bits, column: Int, every: int) -> Tile:
         """A word whose lowest bits are the wanted ones."""
         byte, shift = bits.locate(column % self.encoding.format.block // every)
         size = bits.plane.unit if self.encoding.panel > 1 else 1  # so that vectors are contiguous
         word = self._load(bits.plane, column, byte - byte % size, dtypes.unsigned(size))
-        shift = shift + byte % size * 8
-        word = word.astype(uint32)
-        return word if shift == 0 else word >> Index(shift).astype(uint32)
+        return _shifted(word.astype(uint32), shift + byte % size * 8)
 
     def _load(self, plane: Plane, column: Int, byte: Int, dtype: DType) -> Tile:
         encoding, steps = self.encoding, self.encoding.steps(plane)
@@ -68,6 +110,10 @@ class Decoder:
         if encoding.panel > 1:
             byte = byte // plane.unit * steps.unit + self.row % encoding.panel * steps.row
         return values.load(self.parameter, dtype, (address + byte) // dtype.itemsize, self.mask)
+
+
+def _shifted(word: Tile, shift: Int) -> Tile:
+    return word if shift == 0 else word >> (Index(shift).astype(uint32) & 31)
 
 
 def _power_of_two(exponent: Tile) -> Tile:

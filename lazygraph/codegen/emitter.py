@@ -168,6 +168,15 @@ class Emitter(ABC):
         low = [(word << 16).view(dtypes.float32) for word in (left, right)]
         return low[0].fma(low[1], high[0].fma(high[1], total))
 
+    def dot_quads(
+        self, total: Register, signed: Register, unsigned: Register, bits: int
+    ) -> Register:
+        """Add the products of all four bytes of each word. The unsigned ones have only `bits`."""
+        for shift in (0, 8, 16, 24):
+            factor = signed.view(dtypes.int32) << (24 - shift) >> 24
+            total = total + factor * ((unsigned >> shift) & 255).view(dtypes.int32)
+        return total
+
     # Memory
 
     @abstractmethod

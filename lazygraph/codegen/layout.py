@@ -13,7 +13,18 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ..ir.integers import divisor, round_up, stride
-from ..lang.program import Assign, Axes, Axis, Cell, Instruction, Load, Reduce, Store, Value
+from ..lang.program import (
+    Assign,
+    Axes,
+    Axis,
+    ByteDot,
+    Cell,
+    Instruction,
+    Load,
+    Reduce,
+    Store,
+    Value,
+)
 from ..lang.target import Target
 from .placement import Sweep, volume
 from .products import Method, Product, Stage
@@ -69,6 +80,9 @@ class Layouts:
     def _assign(self, products: list[Product], taken: set[Value]) -> dict[Instruction, Layout]:
         """Products choose first, and then the other sweeps, largest first."""
         chosen: dict[Instruction, Layout] = {root: self._for_product(root) for root in products}
+        chosen |= {
+            root: self._vectorised(root.axes) for root in self.sweeps if isinstance(root, ByteDot)
+        }
         settled = list(chosen.values())
         groups: dict[frozenset[Axis], list[Instruction]] = defaultdict(list)
         for root, sweep in reversed(self.sweeps.items()):

@@ -11,6 +11,7 @@ from ..ir import dtypes, integers
 from ..ir.scalar import Math
 from ..lang.program import (
     Assign,
+    ByteDot,
     Cell,
     Check,
     Instruction,
@@ -28,6 +29,7 @@ from ..lang.program import (
 from ..lang.target import Target
 from ..lang.work import grows_with
 from .barriers import Barriers
+from .bytes import lower_byte_dot
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
 from .interior import Interior, find_interior
 from .layout import Layouts
@@ -171,6 +173,8 @@ class _Lowering:
         self.synchronise(root, home)
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)
+        elif isinstance(root, ByteDot):
+            lower_byte_dot(sweeper, root, home)
         elif isinstance(root, Product):
             with lower_product(sweeper, root, home):
                 for pipeline in self.pipelines[-1:]:

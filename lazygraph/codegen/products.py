@@ -16,6 +16,7 @@ from ..lang.program import (
     Apply,
     Axes,
     Axis,
+    ByteDot,
     Dot,
     Instruction,
     Load,
@@ -78,6 +79,8 @@ class _Chooser(Rewriter):
     def rewrite(self, instruction: Instruction) -> Instruction:
         if not isinstance(instruction, Dot):
             return super().rewrite(instruction)
+        if isinstance(instruction, ByteDot):
+            return super().rewrite(self._for_bytes(instruction))
         choose = self._for_one_thread if self.target.threads == 1 else self._for_a_group
         return super().rewrite(choose(instruction))
 
@@ -140,6 +143,19 @@ class _Chooser(Rewriter):
                 right = self._stage_as_it_lies(right, depth)  # so that whole words are transposed
             right = self._stage(right, columns, depth)
         return Product((rows, columns), dot.dtype, left, right, dot.initial, depth, method)
+
+    def _for_bytes(self, dot: ByteDot) -> ByteDot:
+        """Weights are unpacked once, if several blocks of rows will use them."""
+        rows, columns = dot.axes
+
+        def unpacked(value: Value) -> Value:
+            if plain_load(value) or rows.extent <= self.target.byte_rows:
+                return value
+            return self._stage(value, columns, dot.depth)
+
+        right, scale = unpacked(dot.right), unpacked(dot.right_scale)
+        minimum = dot.minimum and unpacked(dot.minimum)
+        return replace(dot, right=right, right_scale=scale, minimum=minimum)
 
     def _streams(self, value: Value, rows: Axis, columns: Axis) -> bool:
         """Whether the right operand is best read where it lies: it is a panel, or is read once."""

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ..ir import dtypes, integers
-from ..ir.integers import Atom, Int, Variable, ceil_div, greatest, leaves, stride
+from ..ir.integers import Atom, Int, Variable, ceil_div, greatest, leaves, round_up, stride
 from ..lang.target import Target
 from .formula import Decode, Fold, Formula
 
@@ -57,8 +57,14 @@ def _renamed(formula: Formula, names: dict[Atom, Int]) -> Formula:
 
 def divide(formula: Formula, target: Target) -> Division:
     if not formula.folds:
-        return Division(_spend(formula.domain, target.tiles.map))
-    return _contraction(formula, target) or _row_reduction(formula, target)
+        division = Division(_spend(formula.domain, target.tiles.map))
+    else:
+        division = _contraction(formula, target) or _row_reduction(formula, target)
+    if formula.encoding:
+        last, whole = formula.domain[-1][0], formula.encoding.format.block
+        for blocks in (division.tasks, division.loops):
+            blocks[:] = [(v, size, round_up(n, whole) if v == last else n) for v, size, n in blocks]
+    return division
 
 
 def _floor_power_of_two(value: int) -> int:
@@ -97,6 +103,10 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
 
     half = formula.terms[first].dtype in dtypes.HALVES
     height, width, depth = target.tiles.matmul_half if half else target.tiles.matmul
+    if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
+        in_bytes = isinstance(formula.terms[first], Decode)
+        height, width, most = target.tiles.matmul_bytes
+        depth = most if in_bytes else depth
     if target.threads > 1 and len(products) > 1:
         width //= 2  # they share the registers
 

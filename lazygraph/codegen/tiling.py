@@ -12,6 +12,7 @@ from functools import lru_cache, reduce
 from .. import lang
 from ..ir import integers
 from ..ir.integers import Atom, Int, Variable
+from ..ir.quantization import BLOCK
 from ..ir.scalar import identity
 from ..ir.view import unravel
 from ..lang import functions, program, values
@@ -22,6 +23,7 @@ from ..lang.target import Target
 from ..lang.values import Carry, Index, Tile
 from .decoding import Decoder
 from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
+from .rounding import byte_dot, store_rounded
 from .schedules import Blocks, divide, merge_dimensions
 
 
@@ -119,8 +121,12 @@ class _Tiler(_Terms):
         for variable in dict.fromkeys(fold.variable for fold in formula.folds.values()):
             self._fold({n: fold for n, fold in formula.folds.items() if fold.variable == variable})
         for _ in self._loops(self.division.loops):
-            result = self.term(formula.result).value
-            values.store(self.parameters[0], self.index(formula.address), result, None, self.unit)
+            result, address = self.term(formula.result), self.index(formula.address)
+            if formula.encoding:
+                columns = as_axis(Index(self.positions[formula.domain[-1][0]]))
+                store_rounded(self.parameters[0], formula.encoding, address, result, columns)
+            else:
+                values.store(self.parameters[0], address, result.value, None, self.unit)
 
     def _loops(self, blocks: Blocks) -> Iterator[None]:
         if not blocks:
@@ -139,13 +145,39 @@ class _Tiler(_Terms):
         totals = {}
         for axis in lang.tiles(first.index, block=depth):
             self.known, self.positions[first.variable] = dict(outside), axis.index
-            operands = {n: list(map(self.term, fold.operands)) for n, fold in folds.items()}
+            in_bytes = {n: self._byte_axes(fold, as_axis(axis)) for n, fold in folds.items()}
+            others = {n: fold for n, fold in folds.items() if not in_bytes[n]}
+            operands = {n: list(map(self.term, fold.operands)) for n, fold in others.items()}
             for number, fold in folds.items():
-                totals[number] = self._combine(fold, operands[number], axis, carries.get(number))
+                so_far = carries.get(number)
+                if axes := in_bytes[number]:
+                    left, right = self._decoders(fold)
+                    start = 0 if so_far is None else so_far
+                    totals[number] = byte_dot(left, right, axes, as_axis(axis), start)
+                else:
+                    totals[number] = self._combine(fold, operands[number], axis, so_far)
                 if carries:
                     carries[number].set(totals[number])
         del self.positions[first.variable]
         self.known = outside | totals | {n: Tile(carry.value) for n, carry in carries.items()}
+
+    def _decoders(self, fold: Fold) -> list[tuple[Decoder, Int]]:
+        terms = (self.formula.terms[operand] for operand in fold.operands)
+        return [self.decoder(term) for term in terms if isinstance(term, Decode)]
+
+    def _byte_axes(self, fold: Fold, depth: program.Axis) -> program.Axes:
+        """The rows and the columns, if this multiplies whole blocks of inputs rounded for it."""
+        if not self.division.uses_dot or len(operands := self._decoders(fold)) != 2:
+            return ()
+        (inputs, _), (weights, _) = operands
+        rows, columns = program.axes_of(inputs.row) or self.unit, program.axes_of(weights.row)
+        fits = inputs.encoding.format is weights.encoding.format.inputs and all(
+            integers.divisor(column - depth.expr) % BLOCK == 0
+            and not program.axes_of(column - depth.expr)
+            for _, column in operands
+        )
+        axes = program.union([rows, columns, [depth]])
+        return axes[:2] if fits and (len(rows), len(columns), len(axes)) == (1, 1, 3) else ()
 
     def _start(self, number: int, fold: Fold) -> Carry:
         varying = (at for v, at in self.positions.items() if v in self.formula.variables[number])

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from . import dtypes
@@ -18,6 +18,7 @@ from .dtypes import DType
 from .integers import Int, round_up
 
 _WIDEST_LOAD = 16  # bytes
+BLOCK = 32  # elements; every format's blocks are a multiple
 
 
 class Plane(NamedTuple):
@@ -42,6 +43,7 @@ class Field(NamedTuple):
 
     parts: tuple[Bits, ...]
     zero: int = 0
+    is_signed: bool = False  # on the device too
 
 
 class Factor(NamedTuple):
@@ -57,6 +59,16 @@ class Factor(NamedTuple):
         return Plane(self.start, self.dtype.itemsize, self.dtype.itemsize)
 
 
+class Sums(NamedTuple):
+    """Of each group of inputs: what a product needs to allow for the weights' zero or minimum.
+
+    It is the int32 sum of the codes times `-zero` or, with no zero, the float32 sum of the values.
+    """
+
+    plane: Plane
+    zero: int | None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
     name: str
@@ -66,6 +78,7 @@ class Format:
     scale: Factor
     minimum: Factor | None = None
     table: tuple[int, ...] = ()  # what each code stands for, if not itself
+    sums: Sums | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -75,12 +88,24 @@ class Format:
         factors = [factor for factor in (self.scale, self.minimum) if factor]
         fields = [self.codes, *(factor.field for factor in factors if factor.field)]
         parts = {bits.plane for field in fields for bits in field.parts}
+        parts |= {self.sums.plane} if self.sums else set()
         return sorted(parts | {factor.plane for factor in factors})
 
     @cached_property
     def nbytes(self) -> int:
         """Of a block."""
         return sum(plane.size for plane in self.planes)
+
+    @property
+    def bits(self) -> int:
+        """Of the unsigned bytes that are multiplied: codes, or a table's values plus 128."""
+        return 8 if self.table else sum(bits.width for bits in self.codes.parts)
+
+    @property
+    def inputs(self) -> Format:
+        """What the other operand is rounded to, for a product of bytes."""
+        zero = None if self.minimum else 128 if self.table else self.codes.zero
+        return _inputs(self.group, zero)
 
 
 def _bits(plane: Plane, width: int, run: int, skip: int = 0) -> Bits:
@@ -108,6 +133,13 @@ def _six_bits(half: int) -> Field:
     plane, first = Plane(4, 12), 4 * half
     low = Bits(plane, 4, lambda n: (first + n + n // 4 * (4 - first), n // 4 * first))
     return Field((low, Bits(plane, 2, lambda n: (first + n % 4, 4 + n // 4 * 2))))
+
+
+@cache
+def _inputs(group: int, zero: int | None) -> Format:
+    codes = Field((_bits(Plane(0, 32, 4), 8, 32),), is_signed=True)
+    sums = Sums(Plane(36, 32 // group * 4, 4), zero)
+    return Format(f"int8({group}, {zero})", 32, group, codes, Factor(32, dtypes.float32), sums=sums)
 
 
 def _formats() -> Iterator[Format]:

@@ -34,6 +34,7 @@ class Op(Enum):
     MATMUL = auto()  # two stacks of matrices with the same leading dimensions;
     CONCAT = auto()  # parts; the axis
     GATHER = auto()  # value, then an index tensor for each of its leading dimensions;
+    ENCODE = auto()  # float32 value; the Encoding that it is rounded to, as bytes
     DECODE = auto()  # bytes; the Encoding in which they stand for float32 elements
     COPY = auto()  # value; the same elements as a state of their own
     CONTIGUOUS = auto()  # value; a COPY that is never fused away

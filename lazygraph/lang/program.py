@@ -191,6 +191,23 @@ class Dot(Value):
 
 
 @dataclass(eq=False)
+class ByteDot(Dot):
+    """A product of words, each four signed bytes on the left or unsigned ones on the right.
+
+    A step of `depth` is a group of `quads`. It adds their integer product, times both scales. The
+    integer starts from `sums` or, if there is a `minimum`, the step adds `sums * minimum` too.
+    """
+
+    quads: Axis
+    bits: int  # that the right operand's bytes have
+    left_scale: Value
+    right_scale: Value
+    sums: Value
+    minimum: Value | None
+    stream: Value  # a load that keeps pace with those of the right operand, to prefetch from
+
+
+@dataclass(eq=False)
 class Store(Instruction):
     parameter: Parameter
     address: Int

@@ -19,6 +19,7 @@ class Tiles:
     attention_half: tuple[int, int]
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
+    matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
@@ -34,6 +35,7 @@ CPU_TILES = Tiles(
     attention_half=(96, 64),
     attention_tasks=1,
     delta_columns=64,
+    matmul_bytes=(258, 32, 4096),
     ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(
@@ -72,6 +74,7 @@ class Target:
     vector: int  # 32-bit lanes in a vector register, or in the widest load
     block: tuple[int, int]  # the rows and the vectors of `dot` that registers hold
     alignment: int  # in bytes; kernels gain nothing from knowing of more
+    byte_rows: int = 0  # that registers hold of a product of bytes; 0 if there is none
     local_bytes: int = 0  # of memory that a work-group shares
     shuffles: bool = False  # threads of a warp can exchange registers
     mma: bool = False  # half-precision `dot` runs on matrix fragments
@@ -81,3 +84,8 @@ class Target:
     def panel(self) -> int:
         """How many columns of a packed weight lie side by side."""
         return self.vector * self.block[1] if self.threads == 1 else 1
+
+    @property
+    def quantized_panel(self) -> int:
+        """The same for a quantised one, whose products keep both integer and float totals."""
+        return min(self.panel, self.tiles.matmul_bytes[1] or 1)

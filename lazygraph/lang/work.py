@@ -12,6 +12,7 @@ from ..ir.scalar import Math
 from .program import (
     Apply,
     Axis,
+    ByteDot,
     Counter,
     Dot,
     Load,
@@ -92,7 +93,8 @@ def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
                 moved[key], typical.points(set(_ranges(instruction.address))) * dtype.itemsize
             )
         elif isinstance(instruction, Dot):
-            flops += 2 * typical.points([*trips, *instruction.axes, instruction.depth])
+            steps = 4 * instruction.quads.extent if isinstance(instruction, ByteDot) else 1
+            flops += 2 * steps * typical.points([*trips, *instruction.axes, instruction.depth])
         elif isinstance(instruction, Reduce) and instruction.dtype in dtypes.FLOATS:
             flops += typical.points([*trips, *union([instruction.axes, instruction.over])])
         elif isinstance(instruction, Apply) and instruction.dtype in dtypes.FLOATS:

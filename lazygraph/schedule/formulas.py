@@ -30,7 +30,13 @@ from .graph import Graph
 from .uses import Use, Within, domain_of, folded, lookups, parts, sources
 
 Pointer = tuple[int, int]  # a buffer's number, and a byte offset
-_NAMED = {Op.MATMUL: "matmul", Op.GATHER: "gather", Op.CONCAT: "concat", Op.STORE: "store"}
+_NAMED = {
+    Op.MATMUL: "matmul",
+    Op.GATHER: "gather",
+    Op.CONCAT: "concat",
+    Op.STORE: "store",
+    Op.ENCODE: "encode",
+}
 _FOLDS = {Math.ADD: "sum", Math.MUL: "prod", Math.MAX: "max", Math.MIN: "min"}
 
 
@@ -77,6 +83,7 @@ class FormulaWriter:
             result,
             address,
             tuple(math.gcd(offset, 16) for _, offset in self.pointers),
+            node.arg if node.op is Op.ENCODE else None,
         )
         return Fused(formula, list(self.pointers), self.constants, self.states)
 

@@ -40,18 +40,17 @@ class Element(Within):
 def _finest_shape(graph: Graph, root: int) -> Shape:
     """A root's shape or, if it only maps a flattened tensor, that tensor's, whose rows can fuse."""
     node = graph[root]
-    if node.op in (Op.MATH, Op.COPY, Op.CONTIGUOUS) and len(node.src) == 1:
+    shape, block = node.shape, 1
+    if node.op is Op.ENCODE:
+        shape, block = graph[node.src[0]].shape, node.arg.format.block
+    if node.op in (Op.MATH, Op.COPY, Op.CONTIGUOUS, Op.ENCODE) and len(node.src) == 1:
         view = graph[node.src[0]]
-        if view.op is Op.VIEW and view.arg == View.of(node.shape):
+        if view.op is Op.VIEW and view.arg == View.of(shape):
             inner = graph[view.src[0]].shape
-            same = integers.product(inner) == integers.product(node.shape)
-            if (
-                same
-                and len(inner) > len(node.shape)
-                and View.of(inner).reshape(node.shape) == view.arg
-            ):
+            same = integers.product(inner) == integers.product(shape) and len(inner) > len(shape)
+            if same and inner[-1] % block == 0 and View.of(inner).reshape(shape) == view.arg:
                 return inner
-    return node.shape
+    return shape
 
 
 def domain_of(graph: Graph, root: int) -> tuple[list[tuple[Variable, Int]], Use, Int]:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.integers import round_up
-from ..ir.uop import Op
+from ..ir.integers import greatest, round_up
+from ..ir.quantization import BLOCK, Encoding, Format
+from ..ir.uop import Op, UOp
 from ..ir.view import View
 from . import creation, elementwise, manipulation, shapes
 from .evaluate import lock
@@ -31,6 +32,28 @@ def operand_type(name: str, precision: Any, given: DType) -> DType:
     return known[str(precision)]
 
 
+def _quantized_format(matrix: Tensor) -> Format | None:
+    """That of a weight, or of some picked from a stack, if its blocks run down its columns."""
+    with lock:
+        node = matrix._value()
+    while node.op in (Op.VIEW, Op.GATHER):
+        node = node.src[0]
+    if node.op is not Op.DECODE or matrix.ndim < 2 or matrix._view.strides[-2] != 1:
+        return None
+    depth = matrix._view.shape[-2]
+    return node.arg.format if isinstance(depth, int) and depth % BLOCK == 0 else None
+
+
+def _rounded(x: Tensor, format: Format) -> Tensor:
+    shape = x._view.shape
+    encoding = Encoding(format, tuple(map(greatest, shape)), panel=1)
+    with lock:
+        encoded = UOp.shared(
+            Op.ENCODE, (x._value(),), encoding, (encoding.nbytes,), dtypes.uint8, x.device
+        )
+        return Tensor._computed(Op.DECODE, (encoded,), encoding, shape, x.dtype, x.device)
+
+
 def _in_place_of_int8(a: Tensor, b: Tensor) -> DType:
     """The fastest type that is at least as accurate."""
     if b.dtype in dtypes.HALVES:
@@ -49,11 +72,13 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     if not a.ndim or not b.ndim or a._view.shape[-1] != b._view.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     dtype = dtypes.promote(a.dtype, b.dtype)
+    weights = _quantized_format(b) if str(precision) == "int8" and device.target.byte_rows else None
     if str(precision) == "int8":
         precision = _in_place_of_int8(a, b)
     operand = operand_type("matmul", precision, dtype)
     left = (a[None] if a.ndim == 1 else a).astype(operand, copy=False)
     right = (b[:, None] if b.ndim == 1 else b).astype(operand, copy=False)
+    left = _rounded(left, weights.inputs) if weights and 0 not in left._view.shape else left
     batch = shapes.broadcast("matmul", left._view.shape[:-2], right._view.shape[:-2])
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
     shape = shapes.checked("matmul", (*left._view.shape[:-1], right._view.shape[-1]))

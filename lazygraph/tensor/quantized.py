@@ -44,7 +44,7 @@ class QuantizedTensor(Tensor):
                 f"got shape {blocks.shape}"
             )
         shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.block)
-        encoding = Encoding(kind, shape, device.target.panel)
+        encoding = Encoding(kind, shape, device.target.quantized_panel)
         leaf = UOp(Op.BUFFER, (), None, (encoding.nbytes,), dtypes.uint8, device)
         with lock:
             leaf.buffer = device.allocate(encoding.nbytes)

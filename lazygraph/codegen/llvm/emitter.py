@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...ir import dtypes
@@ -17,6 +18,7 @@ from ...ir.dtypes import DType, bool_, float32, int32, int64
 from ...ir.scalar import COMPARISONS, Math
 from .. import transcendental
 from ..emitter import Access, Array, Code, Emitter, Register, Space
+from . import dots
 from .machine import Machine
 
 ENTRY = "kernel"
@@ -205,29 +207,41 @@ class LLVMEmitter(Emitter):
     def narrow_half(self, value: Register, dtype: DType) -> Register:
         return value.to(dtype).view(dtypes.uint16)
 
+    def intrinsic(self, name: str, dtype: DType, width: int, *operands: Register | str) -> Register:
+        typed = (operand if isinstance(operand, str) else _typed(operand) for operand in operands)
+        return Register(self, self._call(_type(dtype, width), f"llvm.{name}", *typed), dtype, width)
+
+    def as_bfloat(self, words: Register) -> str:
+        kind = f"<{2 * words.width} x bfloat>"
+        return f"{kind} {self._instruction(f'bitcast {_typed(words)} to {kind}')}"
+
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
-        if "avx512bf16" not in self.machine.features or total.width < 16:
-            return super().dot_pairs(total, left, right)
+        return self._by_register(partial(dots.pairs, self), super().dot_pairs, total, left, right)
 
-        def pairs(words: Register) -> str:
-            return "<32 x bfloat> " + self._instruction(f"bitcast {_typed(words)} to <32 x bfloat>")
+    def dot_quads(
+        self, total: Register, signed: Register, unsigned: Register, bits: int
+    ) -> Register:
+        own, portable = partial(dots.quads, self, bits=bits), partial(super().dot_quads, bits=bits)
+        return self._by_register(own, portable, total, signed, unsigned)
 
-        scalar, right = pairs(self.splat(left, 16)), self.splat(right, total.width)
-        parts = []
-        for first in range(0, total.width, 16):
-            arguments = (
-                _typed(self.part(total, first, 16)),
-                pairs(self.part(right, first, 16)),
-                scalar,
-            )
-            code = self._call("<16 x float>", "llvm.x86.avx512bf16.dpbf16ps.512", *arguments)
-            parts.append(Register(self, code, float32, 16))
-        return self._join(parts)
-
-    def _join(self, parts: list[Register]) -> Register:
+    def _by_register(
+        self, own: Callable[..., Register | None], portable: Callable[..., Register],
+        *operands: Register,
+    ) -> Register:  # fmt: skip
+        """Intrinsics take vectors only as wide as the processor's."""
+        width = operands[0].width
+        lanes, parts = min(width, self.machine.target.vector), []
+        for first in range(0, width, lanes):
+            part = [
+                self.part(x, first, lanes) if x.width > 1 else self.splat(x, lanes)
+                for x in operands
+            ]
+            if (result := own(*part)) is None:
+                return portable(*operands)
+            parts.append(result)
         while len(parts) > 1:
-            lanes = list(range(2 * parts[0].width))
-            parts = [self._shuffle(a, b, lanes) for a, b in zip(parts[::2], parts[1::2])]
+            order = list(range(2 * parts[0].width))
+            parts = [self._shuffle(a, b, order) for a, b in zip(parts[::2], parts[1::2])]
         return parts[0]
 
     # Memory

@@ -51,12 +51,12 @@ class Machine:
     @cached_property
     def target(self) -> Target:
         if "avx512f" in self.features:
-            vector, vectors = 16, 4
+            vector, vectors, rows = 16, 4, 6
         elif self.is_x86:
-            vector, vectors = 8 if "avx2" in self.features else 4, 2
+            vector, vectors, rows = 8 if "avx2" in self.features else 4, 2, 3
         else:
-            vector, vectors = 4, 4
-        return Target(CPU_TILES, threads=1, vector=vector, block=(6, vectors), alignment=4)
+            vector, vectors, rows = 4, 4, 3
+        return Target(CPU_TILES, 1, vector, block=(6, vectors), alignment=4, byte_rows=rows)
 
     def compile(self, source: str) -> bytes:
         """An object file."""

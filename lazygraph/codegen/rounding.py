@@ -1,0 +1,85 @@
+"""Products of bytes: rounding the left operand to them in blocks, and multiplying it so."""
+
+from __future__ import annotations
+
+from .. import lang
+from ..ir import dtypes, integers
+from ..ir.dtypes import float32, int32
+from ..ir.integers import Int
+from ..ir.quantization import Encoding, Plane
+from ..ir.scalar import Math
+from ..lang import functions, program, values
+from ..lang.builder import builder
+from ..lang.control import as_axis
+from ..lang.program import Axis, Parameter
+from ..lang.values import Index, Tile
+from .decoding import Decoder
+
+_TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_LEAST_PEAK = dtypes.to_bits(2.0**-100, float32)  # so that its inverse is finite
+
+
+def _coarser(axis: Axis, every: int) -> Index:
+    """An axis with a position for each so many of another's."""
+    coarse = Axis(axis.start // every, axis.stop // every, axis.extent // every)
+    return Index(builder().declare(coarse).expr)
+
+
+def store_rounded(
+    parameter: Parameter, encoding: Encoding, position: Int, tile: Tile, columns: Axis
+) -> None:
+    """Store the elements at these positions, which are whole blocks along `columns`."""
+    format = encoding.format
+    blocks = _coarser(columns, format.block)
+    groups, within = lang.span(format.block // format.group), lang.span(format.group)
+    column = blocks * format.block + groups * format.group + within
+    if columns not in tile.value.axes:
+        tile = lang.where(Index(columns.expr) >= 0, tile, tile)
+    x = lang.take(tile, Index(columns.expr), column)
+    position = integers.substitute(position, {columns: column.index}.get)
+
+    def store(plane: Plane, at: Int, value: Tile) -> None:
+        start = encoding.steps(plane).start // value.dtype.itemsize
+        values.store(parameter, start + at, value.value, None, value.value.axes)
+
+    # Magnitudes are in the order of their bits, with NaN last.
+    peak = lang.maximum(lang.max(x.bitcast(int32) & 0x7FFFFFFF, groups, within), _LEAST_PEAK)
+    scale = peak.bitcast(float32) * (1 / 127)
+    rounded = lang.fma(x, 1 / scale, _TO_INTEGER).bitcast(int32)
+    codes = rounded - dtypes.to_bits(_TO_INTEGER, float32)
+    total = functions.reduce(Math.ADD, codes, within)
+    assert format.sums is not None
+    zero = format.sums.zero
+    store(format.codes.parts[0].plane, position, codes.astype(dtypes.int8))
+    store(format.scale.plane, position // format.block, scale)
+    summed = total.astype(float32) * scale if zero is None else total * -zero
+    store(format.sums.plane, position // format.group, summed)
+
+
+def byte_dot(
+    left: tuple[Decoder, Int], right: tuple[Decoder, Int], axes: program.Axes, depth: Axis,
+    initial: Tile | int,
+) -> Tile:  # fmt: skip
+    """Of rounded inputs and quantised weights. Each comes with its column, which has `depth`."""
+    (inputs, _), (weights, _) = left, right
+    format = weights.encoding.format
+    groups, quads = _coarser(depth, format.group), lang.span(format.group // 4)
+    first = {depth: (groups * format.group).index}
+    here, there = (integers.substitute(column, first.get) for _, column in (left, right))
+    sums, minimum = inputs.sums(here).value, format.minimum
+    product = program.ByteDot(
+        axes,
+        float32,
+        left=inputs.quad(here + quads.index * 4).value,
+        right=weights.quad(there + quads.index * 4).value,
+        initial=values.as_value(initial, float32),
+        depth=as_axis(groups),
+        quads=as_axis(quads),
+        bits=format.bits,
+        left_scale=inputs.factor(inputs.encoding.format.scale, here).value,
+        right_scale=weights.factor(format.scale, there).value,
+        sums=sums,
+        minimum=weights.factor(minimum, there).value if minimum else None,
+        stream=weights.stream(there).value,
+    )
+    return values.emit(product)
