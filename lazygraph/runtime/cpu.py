@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +17,7 @@ from ..ir.integers import round_up
 from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
+from . import quotas
 from .device import Buffer, Check, Device, Failures, Kernel, Slab, rows
 from .native import load_native
 from .pool import pool
@@ -33,7 +33,7 @@ class CPU(Device):
         super().__init__()
         self.machine = machine or Machine.host()
         self.name, self.description, self.target = "cpu", self.machine.cpu, self.machine.target
-        self.memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self.memory = quotas.memory()
         self._scratch = 0  # the most that any kernel needs
 
     def emitter(self) -> LLVMEmitter:

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import mmap
 import os
 import threading
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
+from . import quotas
 from .native import load_native
 from .pool_code import FIELD_WORDS, FIELDS, pool_source
 
 _MAX_THREADS = 1024
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
-
-
-def default_threads() -> int:
-    """As many as the affinity mask and the cgroup's quota allow."""
-    cores = len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Pool:
@@ -87,7 +77,7 @@ class Pool:
 
 @cache
 def pool(threads: int) -> Pool:
-    return Pool(threads or default_threads())
+    return Pool(threads or quotas.cores())
 
 
 os.register_at_fork(after_in_child=pool.cache_clear)
