@@ -1,11 +1,14 @@
 """Random programs, and proof that the verifier and the property tests can fail."""
 
+import random
 import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, find, given, settings
 from targets import add_into, add_one
@@ -198,6 +201,39 @@ def test_the_verifier_sees_a_read_on_the_wrong_side_of_a_write(patch):
     x[:] = 6
     with pytest.raises(CompilerError, match="reversed"):
         x.realize()
+
+
+@pytest.mark.parametrize("window", [2, 1024])
+def test_the_verifier_misses_no_edge_that_is_needed(patch, window):
+    """The scheduler adds an edge of these kinds only between kernels that must be ordered."""
+    patch.setattr(verify_module := sys.modules["lazygraph.schedule.verify"], "_WINDOW", window)
+    calls, generator = [], random.Random(0)
+    patch.setattr(schedule, "verify", lambda *given: calls.append(given))
+    for _ in range(15):
+        x = lg.asarray(np.zeros(8, np.int32))
+        total = lg.asarray(np.zeros(2, np.int32))
+        for _ in range(12):
+            source, target = (slice(at, at + 2) for at in generator.choices(range(7), k=2))
+            total = (total + x[source]).contiguous()
+            x[target] = generator.choice([total, 1, 1])
+        lg.plan(x, total)
+    assert len(calls) == 15
+    for graph, made, edges in calls:
+        needed = nx.transitive_reduction(edges)
+        verify_module.verify(graph, made, needed)
+        for edge in needed.edges:
+            with pytest.raises(CompilerError, match="they need an edge"):
+                verify_module.verify(graph, made, nx.restricted_view(edges, [], [edge]))
+
+
+def test_a_long_plan_is_verified(patch):
+    drop_war_edges(patch)
+    x = total = lg.asarray([1, 2], lg.int32)
+    for _ in range(1100):
+        total = (total + 1).contiguous()
+    x[:] = 0
+    with lg.configure(planner=False), pytest.raises(CompilerError, match="they need an edge"):
+        lg.plan(x, total)
 
 
 def test_check_orders_recaptures_an_older_jitted_function(patch):

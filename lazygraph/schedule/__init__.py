@@ -18,8 +18,6 @@ from .verify import verify
 if TYPE_CHECKING:
     import networkx as nx
 
-_MAX_VERIFIED = 1000  # steps; the verifier compares every pair
-
 
 @dataclass
 class Schedule:
@@ -43,6 +41,6 @@ def schedule(graph: Graph) -> Schedule:
     inline_producers(made)
     dependencies, phases = find_phases(made, find_dependencies(made))
     arenas = plan_memory(made, dependencies, phases, reuse=settings.planner)
-    if settings.verify and len(made.steps) <= _MAX_VERIFIED:
+    if settings.verify:
         verify(graph, made, dependencies)
     return Schedule(graph, made.steps, made.slots, made.slot_of, dependencies, arenas)

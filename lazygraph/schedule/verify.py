@@ -1,15 +1,17 @@
-"""Check a schedule, by brute force and without the logic that built it.
+"""Check a schedule, without the logic that built it.
 
 It works out afresh which buffer each node is and what each kernel touches, and then asks of every
-two accesses that could meet whether the graph orders them, and in the program's order.
+two accesses that could meet whether the graph orders them, and in the program's order. Order is
+transitive, so most pairs are settled without being looked at, and the time is about linear.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from itertools import combinations, pairwise
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from itertools import pairwise, product
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -23,12 +25,18 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _MARGIN = 1 << 24
+_WINDOW = 1024  # steps, within which order is looked up rather than searched for
 
 
 class _Touch(NamedTuple):
     step: int
     regions: list[Region]  # it may touch the bytes that are in all of these
     writes: bool
+
+
+class _Family(NamedTuple):
+    head: _Touch
+    members: list[_Family]  # which all precede it
 
 
 def verify(graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
@@ -41,12 +49,14 @@ def verify(graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
 
 class _Verifier:
     def __init__(self, graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
-        self.graph, self.made = graph, made
-        self.before = [0] * len(made.steps)  # for each step, a bit for each that must precede it
+        self.graph, self.made, self.dependencies = graph, made, dependencies
+        self.before = [0] * len(made.steps)  # bit k of a step: the one k earlier must precede it
         for earlier, later in sorted(dependencies.edges, key=lambda edge: edge[1]):
             if earlier >= later:
                 raise CompilerError(f"kernel {later} is listed before {earlier}, which it needs")
-            self.before[later] |= self.before[earlier] | 1 << earlier
+            if later - earlier < _WINDOW:
+                bits = (self.before[earlier] | 1) << (later - earlier)
+                self.before[later] |= bits & ((1 << _WINDOW) - 1)
 
         self.touches: dict[int, list[_Touch]] = defaultdict(list)  # by slot
         for number, step in enumerate(made.steps):
@@ -61,10 +71,23 @@ class _Verifier:
         name = self.made.steps[touch.step].name
         return f"kernel {touch.step} ({name}) {'writes' if touch.writes else 'reads'}"
 
-    def unordered(self, others: list[_Touch], steps: int, touch: _Touch) -> list[_Touch]:
-        """Those of the others that have their bit in `steps`, and may not precede the touch."""
-        loose = steps & ~self.before[touch.step]
-        return [other for other in others if loose >> other.step & 1] if loose else []
+    def touches_by(self, step: int, slot: int) -> list[_Touch]:
+        found, key = self.touches[slot], attrgetter("step")
+        return found[bisect_left(found, step, key=key) : bisect_right(found, step, key=key)]
+
+    def plainly_precedes(self, first: _Touch, second: _Touch) -> bool:
+        """Exact within the window. Beyond it, only an edge between the two counts."""
+        if (distance := second.step - first.step) >= _WINDOW:
+            return self.dependencies.has_edge(first.step, second.step)
+        return distance > 0 and bool(self.before[second.step] >> distance & 1)
+
+    def require_order(self, first: _Touch, second: _Touch, place: str) -> None:
+        import networkx as nx
+
+        if self.plainly_precedes(first, second):
+            return
+        if first.step >= second.step or not nx.has_path(self.dependencies, first.step, second.step):
+            self.fail(first, second, place, "they need an edge")
 
     def fail(self, first: _Touch, second: _Touch, place: str, fix: str) -> NoReturn:
         raise CompilerError(f"{self.describe(first)} and {self.describe(second)} {place}; {fix}")
@@ -83,8 +106,8 @@ class _Verifier:
                 done = bisect_left(found, number, key=lambda write: write.step)
                 due = bisect_right(found, state, key=lambda write: steps[write.step].node)
                 for write in found[min(done, due) : max(done, due)]:
-                    for read in self.touches[slot]:
-                        if read.step == number and not read.writes and _meet(write, read):
+                    for read in self.touches_by(number, slot):
+                        if not read.writes and _meet(write, read):
                             fix = f"the write must come {'first' if due > done else 'second'}"
                             self.fail(write, read, f"the same bytes of buffer {slot}", fix)
 
@@ -98,32 +121,62 @@ class _Verifier:
                 raise CompilerError(f"buffer {slot} outlives the run, but is in the arena")
 
     def check_hazards(self) -> None:
+        """A write adopts the touches that precede it: whatever follows it follows them too."""
         for slot, found in self.touches.items():
-            readers = writers = 0  # a bit for each step so far
-            for second in found:
-                rivals = (writers | readers if second.writes else writers) & ~(1 << second.step)
-                for first in self.unordered(found, rivals, second):
-                    if (first.writes or second.writes) and _meet(first, second):
-                        place = f"the same bytes of buffer {slot}"
-                        self.fail(first, second, place, "they need an edge")
-                writers |= second.writes << second.step
-                readers |= (not second.writes) << second.step
+            reads: list[_Family] = []  # those that no write has adopted
+            writes: list[_Family] = []
+            for touch in found:
+                if not touch.writes:
+                    self.check_against(writes, touch, slot)
+                    reads.append(_Family(touch, []))
+                    continue
+                self.check_against(orphans := writes + reads, touch, slot)
+                family, reads, writes = _Family(touch, []), [], []
+                for other in orphans:
+                    is_earlier = self.plainly_precedes(other.head, touch)
+                    own_kind = writes if other.head.writes else reads
+                    (family.members if is_earlier else own_kind).append(other)
+                writes.append(family)
+
+    def check_against(self, families: list[_Family], second: _Touch, slot: int) -> None:
+        pending = list(families)
+        while pending:
+            first, members = pending.pop()
+            is_rival = first.writes or second.writes
+            # The members of a family of this very step precede it.
+            if is_rival and first.step != second.step and not self.plainly_precedes(first, second):
+                if _meet(first, second):
+                    self.require_order(first, second, f"the same bytes of buffer {slot}")
+                else:
+                    pending += members
 
     def check_reuse(self) -> None:
         """Of two buffers that share memory, one is done with before the other is touched."""
-        placed = [
-            (number, slot.device, slot.offset, slot.offset + slot.nbytes)
-            for number, slot in enumerate(self.made.slots)
-            if slot.offset is not None and self.touches[number]
+        arenas: dict[Any, dict[int, tuple[int, int]]] = defaultdict(dict)
+        for number, found in self.touches.items():  # which are in the order of their first touch
+            slot = self.made.slots[number]
+            if slot.offset is not None and found:
+                arenas[slot.device][number] = slot.offset, slot.offset + slot.nbytes
+        for spans in arenas.values():
+            cuts = sorted({end for span in spans.values() for end in span})
+            tenants = [-1] * len(cuts)  # the last to have the bytes from each cut to the next
+            for new, (start, stop) in spans.items():
+                low, high = bisect_left(cuts, start), bisect_left(cuts, stop)
+                for old in set(tenants[low:high]) - {-1}:
+                    self.check_handover(old, new)
+                tenants[low:high] = [new] * (high - low)
+
+    def check_handover(self, old: int, new: int) -> None:
+        """It is enough that the old buffer's last users precede the new one's first."""
+        olds, news = (list({t.step: t for t in self.touches[s]}.values()) for s in (old, new))
+        ends = [a for a, b in pairwise(olds) if not self.plainly_precedes(a, b)]
+        starts = [
+            b
+            for a, b in pairwise(news)
+            if not (self.plainly_precedes(a, b) or self.plainly_precedes(news[0], b))
         ]
-        placed.sort(key=lambda entry: self.touches[entry[0]][0].step)
-        users = {slot: sum({1 << t.step for t in found}) for slot, found in self.touches.items()}
-        for (old, here, start, stop), (new, there, low, high) in combinations(placed, 2):
-            if here is there and start < high and low < stop:
-                for second in self.touches[new]:
-                    for first in self.unordered(self.touches[old], users[old], second):
-                        place = f"memory that buffers {old} and {new} share"
-                        self.fail(first, second, place, "they need an edge")
+        for end, start in product([*ends, olds[-1]], [news[0], *starts]):
+            self.require_order(end, start, f"memory that buffers {old} and {new} share")
 
 
 def _meet(first: _Touch, second: _Touch) -> bool:
