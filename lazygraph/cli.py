@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", action="store_true", help="print the figures as JSON")
     bench.set_defaults(run=_bench)
+
+    devices = commands.add_parser("devices", help="list the devices, and how to get more")
+    devices.set_defaults(run=_devices, device="cpu")
     return parser
 
 
@@ -134,6 +137,12 @@ def _bench(options: argparse.Namespace, status: Console) -> None:
     ]:
         table.add_row(*row)
     Console(markup=False, highlight=False).print(table)
+
+
+def _devices(options: argparse.Namespace, status: Console) -> None:
+    from .explain.devices import survey
+
+    Console().print(survey())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,9 +13,9 @@ def timed(monkeypatch, tmp_path):
     """The programs that were timed. Those with blocks of 32 are the fastest."""
     programs, record = [], Profile.record
 
-    def faked(self, program, name, seconds, *work):
-        programs.extend([program] * (name == "scaled"))
-        record(self, program, name, 1 if "32 at a time" in program.text else 2, *work)
+    def faked(self, program, run):
+        programs.extend([program] * (run.name == "scaled"))
+        record(self, program, run._replace(seconds=1 if "32 at a time" in program.text else 2))
 
     monkeypatch.setattr(Profile, "record", faked)
     with lg.configure(cache=str(tmp_path)):

@@ -1,30 +1,13 @@
-import os
-import subprocess
+import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
+from test_process import python
 
 import lazygraph as lg
-from lazygraph.runtime.cache import Recent, on_disk
-
-
-def python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
-
-
-def test_importing_opens_no_device():
-    loaded = python("import sys, lazygraph; print(*sys.modules)")
-    assert "lazygraph" in loaded and not {"llvmlite", "pyopencl", "networkx"} & set(loaded)
+from lazygraph.cli import main
 
 
 def test_profile_sees_inside_a_replay(device):
@@ -38,6 +21,37 @@ def test_profile_sees_inside_a_replay(device):
     assert kernel.nbytes == 3 * 4 * (64 * 32 + 32 * 48 + 64 * 48)
     assert kernel.seconds > 0 and "Gflop/s" in str(profile)
     assert (results[-1].numpy() == 32).all()
+
+
+def test_a_trace_has_each_run_in_order_on_its_devices_track(device, tmp_path):
+    x = lg.ones(64, device="cpu").realize()
+    with lg.profile() as profile:
+        for _ in range(2):
+            lg.exp((-(x + 1).to_device(device)).contiguous()).realize()
+    profile.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {e["tid"]: e["args"]["name"] for e in events if e["name"] == "thread_name"}
+    runs = [event for event in events if event["ph"] == "X"]
+    expected = {
+        "cpu": ["add_neg cpu", "exp cpu"],
+        "opencl": ["add cpu", "neg opencl", "exp opencl"],
+    }
+    assert [f"{run['name']} {tracks[run['tid']]}" for run in runs] == expected[device] * 2
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(runs))
+    assert sum(run["dur"] for run in runs) == pytest.approx(profile.seconds * 1e6, abs=0.1)
+    assert runs[-1]["args"]["bytes"] == 2 * 64 * 4
+
+
+def test_the_devices_command_lists_what_opens(device, capsys):
+    assert main(["devices"]) == 0
+    assert "".join(lg.get_device().description.split()) in "".join(capsys.readouterr().out.split())
+
+
+def test_the_devices_command_says_how_to_get_a_driver(monkeypatch, capsys):
+    monkeypatch.setattr("lazygraph.runtime.opencl.find_devices", list)
+    assert main(["devices"]) == 0
+    text = capsys.readouterr().out
+    assert "No OpenCL driver was found" in text and "pocl-opencl-icd" in text
 
 
 def test_bits_do_not_depend_on_the_number_of_threads():
@@ -70,62 +84,6 @@ def test_a_long_replay_gives_the_same_bits_launched_or_persistent(device):
         wanted = np.tanh(matrix @ wanted + 0.5)
     assert results[0].tobytes() == results[1].tobytes()
     np.testing.assert_allclose(results[0], wanted, atol=1e-5)
-
-
-def test_python_threads_compute_at_once(device):
-    def count(start):
-        x = lg.full(1000, start)
-        for _ in range(30):
-            x += 1
-            x.realize()
-        return x.sum().item()
-
-    with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(count, range(8))) == [(n + 30) * 1000 for n in range(8)]
-
-
-def test_a_forked_child_computes_on_the_cpu():
-    code = """
-import os, lazygraph as lg
-x = lg.ones(100_000).realize()
-if os.fork() == 0:
-    x += 1
-    print(x.sum().item(), flush=True)
-    os._exit(0)
-os.wait()
-print(x.sum().item())
-"""
-    assert python(code, LAZYGRAPH_THREADS="2", LAZYGRAPH_DEVICE="cpu") == ["200000.0", "100000.0"]
-
-
-def test_too_large_an_allocation_is_a_memory_error(device):
-    with pytest.raises(MemoryError, match="4,398,046,511,104 bytes"):
-        lg.zeros(2**40).realize()
-    assert lg.ones(3).sum().item() == 3
-
-
-def test_a_damaged_cache_entry_is_made_again(tmp_path):
-    with lg.configure(cache=str(tmp_path)):
-        assert on_disk("key", lambda: b"first") == on_disk("key", lambda: b"second") == b"first"
-        (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
-        entry.write_bytes(entry.read_bytes()[:-1])
-        assert on_disk("key", lambda: b"third") == b"third"
-    with lg.configure(cache=str(entry)):  # a file, under which nothing can be written
-        assert on_disk("key", lambda: b"fourth") == b"fourth"
-
-
-def test_a_second_process_compiles_nothing(tmp_path):
-    code = "import lazygraph as lg; {}; print((lg.arange(9) * 2).sum().item())"
-    broken = "from lazygraph.codegen.llvm.machine import Machine; Machine.compile = None"
-    for setup in ("pass", broken):
-        assert python(
-            code.format(setup), LAZYGRAPH_CACHE=str(tmp_path), LAZYGRAPH_DEVICE="cpu"
-        ) == ["72"]
-
-
-def test_memory_caches_drop_the_least_recent():
-    cache = Recent(2)
-    assert [cache.get(key, lambda n=n: n) for n, key in enumerate("abacab")] == [0, 1, 0, 3, 0, 5]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")

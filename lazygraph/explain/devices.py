@@ -29,8 +29,8 @@ def survey() -> Group:
     from ..runtime.opencl import is_gpu
 
     found = opencl_devices()
-    rows = [("cpu", list(_cpu())), *((f"opencl:{n}", list(_opencl(d))) for n, d in enumerate(found))]
-    parts: list[Any] = [_table({name: "\n".join(lines) for name, lines in rows})]
+    rows = {"cpu": _cpu()} | {f"opencl:{n}": _opencl(device) for n, device in enumerate(found)}
+    parts: list[Any] = [_table({name: "\n".join(lines) for name, lines in rows.items()})]
     if not any(map(is_gpu, found)):
         missing = "No GPU has an OpenCL driver here." if found else "No OpenCL driver was found."
         parts += [Text(f"\n{missing} To get one:"), _table(_DRIVERS)]

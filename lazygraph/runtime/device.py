@@ -18,6 +18,7 @@ from ..lang.target import Target
 from ..schedule.freelist import FreeList, padded
 from ..settings import settings
 from .cache import Recent
+from .interrupts import Uninterrupted
 
 T = TypeVar("T")
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
@@ -124,7 +125,12 @@ class Device(ABC):
         return self.name
 
     def allocate(self, nbytes: int) -> Buffer:
-        """Work runs in the order it was queued, so memory can be reused as soon as it is freed."""
+        with Uninterrupted():
+            return self.carve(nbytes)
+
+    def carve(self, nbytes: int) -> Buffer:
+        """Allocate, for a caller that holds back Ctrl-C, which would leave a free list torn."""
+        # Work runs in the order it was queued, so memory can be reused as soon as it is freed.
         while self.released:
             slab, offset, size = self.released.pop()
             slab.free.give(offset, padded(size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cache
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from ..errors import DeviceError
 from ..settings import settings
 from .device import Device
+
+_opened: dict[str, Device] = {}
+_driver_process = 0  # the one that started the OpenCL drivers, whose threads a fork does not copy
 
 
 def get_device(name: Any = None) -> Device:
@@ -18,17 +22,33 @@ def get_device(name: Any = None) -> Device:
         return name
     if not isinstance(name, str):
         raise TypeError(f"a device is named by a string, not by {type(name).__name__}")
-    return _open(_own_opencl(settings.local_rank) if name == "opencl" else name)
+    name = _own_opencl(settings.local_rank) if name == "opencl" else name
+    # Threads that get here together each open one, and all use the first.
+    return _opened.get(name) or _opened.setdefault(name, _open(name))
+
+
+def opencl_devices() -> list[Any]:
+    """Best first, which is how they are numbered."""
+    from .opencl import find_devices
+
+    global _driver_process
+    _driver_process = _driver_process or os.getpid()
+    if _is_forked():
+        raise DeviceError("OpenCL was started before fork(), which it does not survive")
+    return find_devices()
+
+
+def _is_forked() -> bool:
+    return _driver_process not in (0, os.getpid())
 
 
 @cache
 def _own_opencl(local_rank: int) -> str:
-    from .opencl import find_devices, is_gpu
+    from .opencl import is_gpu
 
-    return f"opencl:{local_rank % max(sum(map(is_gpu, find_devices())), 1)}"
+    return f"opencl:{local_rank % max(sum(map(is_gpu, opencl_devices())), 1)}"
 
 
-@cache
 def _open(name: str) -> Device:
     if name == "cpu":
         from .cpu import CPU
@@ -36,11 +56,13 @@ def _open(name: str) -> Device:
         return CPU()
     if not re.fullmatch(r"opencl:(0|[1-9][0-9]*)", name):
         raise DeviceError(f"unknown device {name!r}: expected 'cpu', 'opencl' or 'opencl:N'")
-    from .opencl import OpenCL, find_devices
+    from .opencl import OpenCL
 
-    found, number = find_devices(), int(name.partition(":")[2])
+    found, number = opencl_devices(), int(name.partition(":")[2])
     if not found:
-        raise DeviceError("no OpenCL device was found: install your GPU's OpenCL driver, or PoCL")
+        raise DeviceError(
+            "no OpenCL device was found: `lazygraph devices` says how to get a driver"
+        )
     if number >= len(found):
         raise DeviceError(f"there is no {name}: the last OpenCL device is opencl:{len(found) - 1}")
     return OpenCL("opencl" if name == _own_opencl(settings.local_rank) else name, found[number])
@@ -54,6 +76,7 @@ def all_devices() -> tuple[Device, ...]:
 
 def best_device() -> Device:
     """A GPU if there is one, else the CPU."""
-    from .opencl import find_devices, is_gpu
+    from .opencl import is_gpu
 
-    return get_device("opencl" if any(map(is_gpu, find_devices())) else "cpu")
+    has_gpu = not _is_forked() and any(map(is_gpu, opencl_devices()))
+    return get_device("opencl" if has_gpu else "cpu")

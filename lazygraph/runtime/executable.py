@@ -7,6 +7,7 @@ a table is one word of the frame plus a constant.
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ..schedule import Schedule
 from ..settings import settings
 from . import faults, profile
 from .device import HEADER, Buffer, Check, Demand, Device, Failures, Kernel, rows
+from .interrupts import Uninterrupted
 
 Given = Collection[tuple[int, Buffer]]  # slots, each with its buffer
 
@@ -143,10 +145,13 @@ class Executable:
         self, given: Given, values: Mapping[Any, int], frame: Frame | None = None
     ) -> list[Buffer]:
         """Run on the frame's buffers and the given ones. Gives one for each slot in `fresh`."""
-        frame = frame or self._frame
+        with Uninterrupted():
+            return self._run(given, values, frame or self._frame)
+
+    def _run(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
         words, made = frame.words, []
         for word, device, nbytes in self._allocations:
-            made.append(buffer := device.allocate(nbytes))
+            made.append(buffer := device.carve(nbytes))
             words[word] = buffer.address
         for slot, buffer in given:
             words[self._word[slot]] = buffer.address
@@ -204,12 +209,14 @@ class Executable:
 
     def _timed(self, part: _Table, table: np.ndarray) -> Failures:
         failed, times = part.device.time(part.kernels, table, part.checks)
-        words = table.tolist()
+        words, began = table.tolist(), time.perf_counter() - sum(times)
         for number, (at, _), seconds in zip(part.steps, rows(words), times):
             step = self.schedule.steps[number]
             assert step.program is not None
             first = at + HEADER + len(step.pointers)
             work = measure(step.program, words[first : first + len(step.scalars)])
+            run = profile.Run(step.name, part.device.name, began, seconds, *work)
             for listener in profile.active:
-                listener.record(step.program, step.name, seconds, *work)
+                listener.record(step.program, run)
+            began += seconds
         return failed

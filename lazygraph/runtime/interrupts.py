@@ -33,14 +33,20 @@ class Uninterrupted:
                 self._handler(*self._held)
 
 
-def _resend_from_finalizers(unraisable: Any, otherwise: Any = sys.unraisablehook) -> None:
+def _after_finalizer(unraisable: Any, otherwise: Any = sys.unraisablehook) -> None:
     """Python drops what `__del__` raises, and a tight loop spends a share of its time in ours."""
-    is_ours = str(getattr(unraisable.object, "__module__", "")).startswith("lazygraph.")
-    if is_ours and unraisable.exc_type is KeyboardInterrupt and not sys.is_finalizing():
+    error, module = unraisable.exc_value, getattr(unraisable.object, "__module__", "")
+    is_ours = str(module).startswith("lazygraph.") and not sys.is_finalizing()
+    if is_ours and isinstance(error, KeyboardInterrupt):
         # From this thread it would arrive inside this hook, and be dropped again.
         _thread.start_new_thread(_interrupt_soon, ())
-    else:
+    elif not (is_ours and _is_unfinished(error)):
         otherwise(unraisable)
+
+
+def _is_unfinished(error: BaseException) -> bool:
+    """Whether a finalizer met an empty slot, as it does if Ctrl-C came during `__init__`."""
+    return isinstance(error, AttributeError) and error.name in getattr(error.obj, "__slots__", ())
 
 
 def _interrupt_soon() -> None:
@@ -48,4 +54,4 @@ def _interrupt_soon() -> None:
     _thread.interrupt_main()
 
 
-sys.unraisablehook = _resend_from_finalizers
+sys.unraisablehook = _after_finalizer

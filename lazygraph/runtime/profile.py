@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+
+_MAX_RUNS = 200_000  # that a trace keeps; the totals count them all
+
+
+class Run(NamedTuple):
+    """One run of one kernel."""
+
+    name: str
+    device: str
+    began: float
+    seconds: float
+    nbytes: int
+    flops: int
 
 
 @dataclass
@@ -30,13 +46,33 @@ class KernelTime:
 @dataclass
 class Profile:
     _totals: dict[Any, KernelTime] = field(default_factory=dict)
+    _runs: deque[Run] = field(default_factory=lambda: deque(maxlen=_MAX_RUNS), repr=False)
 
-    def record(self, kernel: Any, name: str, seconds: float, nbytes: int, flops: int) -> None:
-        total = self._totals.setdefault(kernel, KernelTime(name))
+    def record(self, kernel: Any, run: Run) -> None:
+        self._runs.append(run)
+        total = self._totals.setdefault(kernel, KernelTime(run.name))
         total.calls += 1
-        total.seconds += seconds
-        total.nbytes += nbytes
-        total.flops += flops
+        total.seconds += run.seconds
+        total.nbytes += run.nbytes
+        total.flops += run.flops
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the last runs in the Trace Event format, which Perfetto opens: a track a device."""
+        import json
+
+        devices = dict.fromkeys(run.device for run in self._runs)
+        tracks = {device: {"pid": 1, "tid": number} for number, device in enumerate(devices, 2)}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "lazygraph"}},
+            *({"ph": "M", "name": "thread_name", "args": {"name": d}} | tracks[d] for d in tracks),
+        ]
+        for run in self._runs:
+            # Perfetto drops slices that overlap, so each ends 2 ns early, whatever the rounding.
+            began = int((run.began - self._runs[0].began) * 1e9)
+            times = {"ts": began / 1e3, "dur": max(int(run.seconds * 1e9) - 2, 0) / 1e3}
+            work = {"bytes": run.nbytes, "flops": run.flops}
+            events.append({"ph": "X", "name": run.name, "args": work} | times | tracks[run.device])
+        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     @property
     def kernels(self) -> list[KernelTime]:

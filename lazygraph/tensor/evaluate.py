@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
-import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 from ..ir.uop import EFFECTS, Op, UOp, targets
 from ..runtime.cache import Recent
 from ..runtime.executable import Executable
+from ..runtime.interrupts import Uninterrupted
 from ..schedule import Schedule, schedule
 from ..schedule.graph import freeze
 from ..settings import settings
@@ -120,7 +119,7 @@ class Evaluation:
         values = {new: old.value or 0 for old, new in self.variables.items()}
         writes = [node for node in self.nodes if node.op in EFFECTS or node.op is Op.AFTER]
         # A write that had run, and was still in the graph, would run again.
-        with _uninterrupted() if writes else nullcontext():
+        with Uninterrupted():
             buffers = given | dict(zip(executable.fresh, executable.run(given.items(), values)))
             for node in self.nodes:
                 node.recomputed = node.op in _COMPUTING
@@ -140,23 +139,6 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back Ctrl-C until the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 def evaluate(nodes: Iterable[UOp]) -> None:
