@@ -20,7 +20,7 @@ import lazygraph as lg
 from lazygraph.cli import DEFAULT_MODEL
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
-from lazygraph.runtime.pool import default_threads
+from lazygraph.runtime.quotas import default_threads
 
 
 class Peer:

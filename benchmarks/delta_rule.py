@@ -9,7 +9,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 import lazygraph as lg
 from lazygraph.nn.functional import gated_delta_rule
-from lazygraph.runtime.pool import default_threads
+from lazygraph.runtime.quotas import default_threads
 
 TOKENS, HEADS, DIM = 3072, 16, 128
 

@@ -45,7 +45,7 @@ if distributed.rank() == 0:
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs affinity masks")
 @pytest.mark.parametrize(("count", "options"), [(1, []), (2, ["--bind-to", "none"])])
 def test_ranks_divide_the_cores(count, options):
-    from lazygraph.runtime.pool import default_threads
+    from lazygraph.runtime.quotas import default_threads
 
     if default_threads() < count:
         pytest.skip("needs a core for each rank")

@@ -198,7 +198,7 @@ def test_cgroups_limit_cores_and_memory(tmp_path, monkeypatch, membership, conte
     monkeypatch.setattr(quotas, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(quotas, "GROUPS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    assert quotas.cores() == (2 if is_limited else 64)
+    assert quotas.default_threads() == (2 if is_limited else 64)
     assert quotas.memory() == 1000 if is_limited else quotas.memory() > 1 << 28
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..runtime import quotas
+from ..runtime.quotas import default_threads
 from ..settings import settings
 
 # Open MPI passes on its options as variables. These are the ones that say where ranks go.
@@ -17,13 +17,13 @@ def take_share(neighbours: Any) -> None:
     """`neighbours` is the communicator of this machine's ranks."""
     settings.local_rank = neighbours.rank
     if not hasattr(os, "sched_getaffinity"):
-        settings.threads = settings.threads or max(quotas.cores() // neighbours.size, 1)
+        settings.threads = settings.threads or max(default_threads() // neighbours.size, 1)
         return
     if _is_bound_unasked():
         os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     cores = os.sched_getaffinity(0)
     rivals = [at for at, theirs in enumerate(neighbours.allgather(cores)) if theirs == cores]
-    settings.threads = settings.threads or max(quotas.cores() // len(rivals), 1)
+    settings.threads = settings.threads or max(default_threads() // len(rivals), 1)
     if settings.threads * len(rivals) <= len(cores):
         ordered = sorted(cores, key=_position)
         os.sched_setaffinity(0, share_of(ordered, rivals.index(neighbours.rank), len(rivals)))

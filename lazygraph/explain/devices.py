@@ -50,7 +50,7 @@ def _cpu() -> Iterator[str]:
 
     machine = Machine.host()
     yield f"{machine.cpu} ({machine.triple})"
-    yield f"threads: {settings.threads or quotas.cores()}; memory: {size_of(quotas.memory())}"
+    yield f"threads: {settings.threads or quotas.default_threads()}; memory: {size_of(quotas.memory())}"
     present = [name for name in _INSTRUCTIONS if name in machine.features]
     yield ", ".join([f"{32 * machine.target.vector}-bit vectors", *present])
 

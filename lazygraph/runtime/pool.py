@@ -13,9 +13,9 @@ import numpy as np
 
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
-from . import quotas
 from .native import load_native
 from .pool_code import FIELD_WORDS, FIELDS, pool_source
+from .quotas import default_threads
 
 _MAX_THREADS = 1024
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
@@ -77,7 +77,7 @@ class Pool:
 
 @cache
 def pool(threads: int) -> Pool:
-    return Pool(threads or quotas.cores())
+    return Pool(threads or default_threads())
 
 
 os.register_at_fork(after_in_child=pool.cache_clear)

@@ -12,7 +12,8 @@ from pathlib import Path, PurePosixPath
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def cores() -> int:
+def default_threads() -> int:
+    """One for each core."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return min([count or 1, *(math.ceil(quota / period) for quota, period in limits)])
