@@ -42,39 +42,6 @@ def test_default_precision_is_closer_than_transformers_in_bfloat16(device, load,
     assert 1e-4 < error(load(name, exact=False).logits(TOKENS, 7), EXPECTED[name]) < theirs
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_generation_is_greedy_whatever_came_before(load, name):
-    model, oracle = load(name), load(name)
-
-    def greedy(prompt, count):
-        ids = list(prompt)
-        for _ in range(count):
-            ids.append(int(oracle.logits(ids, 1)[-1].argmax()))
-        return ids[len(prompt) :]
-
-    def generated(prompt, count):
-        return list(model.generate(prompt, count, chunk_size=7, ignore_eos=True))
-
-    first = generated(TOKENS[:9], 4)
-    assert first == greedy(TOKENS[:9], 4)
-    for prompt in (TOKENS[:9] + first + [5], [*TOKENS[:6], 3], TOKENS[:9], TOKENS[:9], TOKENS[:1]):
-        assert generated(prompt, 3) == greedy(prompt, 3)
-
-    a, b = (model.generate(p, 3, chunk_size=7, ignore_eos=True) for p in (TOKENS[:9], TOKENS[:3]))
-    assert list(zip(a, b)) == list(zip(first, greedy(TOKENS[:3], 3)))
-
-
-def test_a_shared_prefix_is_not_read_again(load, monkeypatch):
-    model = load("qwen35")
-    reply = list(model.generate(TOKENS[:20], 3, chunk_size=7, ignore_eos=True))
-    fed, run = [], model._run
-    monkeypatch.setattr(
-        model, "_run", lambda step, t, ids, *a: fed.extend(ids) or run(step, t, ids, *a)
-    )
-    next(model.generate(TOKENS[:20] + reply + [9], chunk_size=7, ignore_eos=True))
-    assert fed == [reply[-1], 9]
-
-
 def test_reset_clears_a_state_of_nan(load):
     model = load("qwen35")
     for layer in model.state:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 import lazygraph as lg
-from lazygraph import nn, random
 
 from .config import ModelError
 from .decoder import Decoder
+from .history import History
+from .sampling import Draw, Sampler, choose
+from .text import until
 from .tokenizer import Tokenizer
 
 _MAX_CONTEXT = 1 << 24
@@ -31,20 +34,12 @@ class Model:
             raise ValueError(f"max_context must be from 1 to {_MAX_CONTEXT}, got {max_context}")
         self.decoder, self.end_tokens, self.max_context = decoder, end_tokens, max_context
         self._tokenizer = tokenizer
-        self.device, self.vocabulary = (
-            decoder.lm_head.weight.device,
-            decoder.lm_head.weight.shape[0],
-        )
+        self.device, self.vocabulary = decoder.lm_head.weight.device, decoder.vocabulary
         self.default_chunk = 512 if self.device.name == "cpu" else 4096
         self.state = decoder.initial_state(max_context, lg.float32 if exact else lg.float16)
         lg.realize(*(tensor for layer in self.state for tensor in layer))
-        self._recurrent = [
-            t for layer in self.state if isinstance(layer, nn.DeltaNetState) for t in layer
-        ]
-        self._held: list[int] | None = []  # the tokens that the state has seen; None if unknown
+        self._history = History(self.state)
         self._position = lg.variable("position", 0, max_context - 1)
-        self._feed, self._score = lg.jit(self._advance), lg.jit(self._logits)
-        self._pick = lg.jit(self._next)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -56,25 +51,29 @@ class Model:
     def state_bytes(self) -> int:
         return sum(tensor.nbytes for layer in self.state for tensor in layer)
 
-    def _advance(self, tokens: lg.Tensor, start: Any) -> None:
+    @lg.jit
+    def _feed(self, tokens: lg.Tensor, start: Any) -> None:
         self.decoder(tokens, start, self.state)
 
-    def _logits(self, tokens: lg.Tensor, start: Any) -> lg.Tensor:
+    @lg.jit
+    def _last_hidden(self, tokens: lg.Tensor, start: Any) -> lg.Tensor:
+        return self.decoder(tokens, start, self.state)[-1:].copy()
+
+    @lg.jit
+    def _all_logits(self, tokens: lg.Tensor, start: Any) -> lg.Tensor:
         return self.decoder.logits(self.decoder(tokens, start, self.state))
 
-    def _next(self, tokens: lg.Tensor, start: Any, temperature: lg.Tensor | None) -> lg.Tensor:
-        logits = self.decoder.logits(self.decoder(tokens, start, self.state)[-1:])
-        if temperature is not None:  # with Gumbel noise, the greatest is a draw from the softmax
-            logits = logits - temperature * lg.log(
-                -lg.log(random.uniform(logits.shape, device=self.device))
-            )
-        return logits.argmax(-1)
+    @lg.jit
+    def _choose(self, hidden: lg.Tensor, draw: Draw | None) -> lg.Tensor:
+        return choose(self.decoder.logits(hidden)[0], draw)
+
+    @lg.jit
+    def _decode(self, token: lg.Tensor, start: Any, draw: Draw | None) -> lg.Tensor:
+        return self._choose(self.decoder(token, start, self.state), draw)
 
     def reset(self) -> None:
         """Forget everything."""
-        for tensor in self._recurrent:
-            tensor.assign(0)
-        self._held = []
+        self._history.reset()
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
         if isinstance(tokens, str):
@@ -91,48 +90,29 @@ class Model:
             raise ValueError(f"token {wrong} is outside the vocabulary of {self.vocabulary}")
         return ids
 
-    def _chunks(self, ids: list[int], size: int | None) -> Iterator[tuple[lg.Tensor, list[int]]]:
-        """Each has room for `size` tokens and a run-time length, so that one capture serves all."""
-        size = min(self.default_chunk if size is None else operator.index(size), self.max_context)
-        if size < 1:
-            raise ValueError(f"chunk_size must be at least 1, got {size}")
-        for at in range(0, len(ids), size):
-            part = ids[at : at + size]
-            room = size if len(part) > 1 else 1
-            padded = lg.asarray(part + [0] * (room - len(part)), lg.int64, self.device)
-            yield padded[: lg.variable("length", 1, room).bind(len(part))], part
+    def _chunk_size(self, given: int | None, usual: int) -> int:
+        if given is not None and operator.index(given) < 1:
+            raise ValueError(f"chunk_size must be at least 1, got {given}")
+        return min(given or usual, self.max_context)
 
-    def _run(
-        self, step: Callable[..., Any], tokens: lg.Tensor, ids: list[int], *others: Any
-    ) -> Any:
-        held, self._held = self._held, None  # an interrupt leaves the state unknown
-        assert held is not None
-        result = step(tokens, self._position.bind(len(held)), *others)
-        held += ids
-        self._held = held
+    def _read(self, step: Any, ids: list[int], room: int) -> Any:
+        """Run a chunk. Its length is a run-time value, so that one capture serves them all."""
+        padded = np.zeros(room, np.int64)
+        padded[: len(ids)] = ids
+        tokens = lg.asarray(padded, device=self.device)
+        length, history = lg.variable("length", 1, room).bind(len(ids)), self._history
+        with history.changing():
+            result = step(tokens[:length], self._position.bind(len(history.tokens)))
+            history.tokens += ids
         return result
-
-    def _resume(self, ids: list[int]) -> list[int]:
-        """Keep what the state shares with a prompt, and give the rest, which is never empty."""
-        held = self._held or []
-        shared = next(
-            (at for at, pair in enumerate(zip(held, ids)) if pair[0] != pair[1]), len(held)
-        )
-        shared = min(shared, len(ids) - 1)
-        if self._held is None or (self._recurrent and shared < len(held)):
-            self.reset()  # a cache can be cut short, but a recurrent state cannot be rewound
-            return ids
-        self._held = held[:shared]
-        return ids[shared:]
 
     def logits(self, tokens: Sequence[int], chunk_size: int | None = None) -> np.ndarray:
         """The float32 logits after each token, starting from an empty state."""
         ids = self._checked(tokens)
+        size = self._chunk_size(chunk_size, min(self.default_chunk, 512))
         self.reset()
-        chunks = self._chunks(
-            ids, min(self.default_chunk, 512) if chunk_size is None else chunk_size
-        )
-        return np.concatenate([self._run(self._score, *chunk).numpy() for chunk in chunks])
+        chunks = (ids[at : at + size] for at in range(0, len(ids), size))
+        return np.concatenate([self._read(self._all_logits, x, size).numpy() for x in chunks])
 
     def generate(
         self,
@@ -141,37 +121,62 @@ class Model:
         temperature: float = 0.0,
         chunk_size: int | None = None,
         ignore_eos: bool = False,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        stop_tokens: Iterable[int] = (),
     ) -> Iterator[int]:
-        """Yield new token ids, until an end token, `max_tokens` or the end of the context."""
-        ids = self._checked(tokens)
-        if not 0 <= temperature < float("inf"):
-            raise ValueError(f"temperature must be zero or a positive number, got {temperature}")
+        """Yield new token ids, until an end or stop token, `max_tokens` or the context's end."""
+        ids, size = self._checked(tokens), self._chunk_size(chunk_size, self.default_chunk)
+        sampler = Sampler(self.device, temperature, top_k, top_p, min_p, seed)
         if max_tokens is not None and operator.index(max_tokens) < 0:
             raise ValueError(f"max_tokens cannot be negative, got {max_tokens}")
-        room = self.max_context + 1 - len(ids)
-        heat = lg.asarray(float(temperature), device=self.device) if temperature else None
-        return self._generate(
-            ids, room if max_tokens is None else min(max_tokens, room), heat, chunk_size, ignore_eos
-        )
+        end = self.max_context + 1  # the last token is never read
+        end = end if max_tokens is None else min(end, len(ids) + max_tokens)
+        stops = set(map(operator.index, stop_tokens)) | (set() if ignore_eos else self.end_tokens)
+        return takewhile(lambda token: token not in stops, self._tokens(ids, end, sampler, size))
 
-    def _generate(
-        self,
-        ids: list[int],
-        count: int,
-        heat: lg.Tensor | None,
-        chunk_size: int | None,
-        ignore_eos: bool,
-    ) -> Iterator[int]:
-        held, token = None, None
-        for _ in range(count):
-            if token is not None and self._held is held:
-                token = self._run(self._pick, token, ids[-1:], heat)
-            else:  # the prompt, or the model was put to other use since the last token
-                *inner, last = self._chunks(self._resume(ids), chunk_size)
-                for chunk in inner:
-                    self._run(self._feed, *chunk)
-                token, held = self._run(self._pick, *last, heat), self._held
-            ids.append(token.item())
-            if ids[-1] in self.end_tokens and not ignore_eos:
-                return
-            yield ids[-1]
+    def stream(
+        self, tokens: Sequence[int], stop: str | Iterable[str] = (), **options: Any
+    ) -> Iterator[str]:
+        """Like `generate`, but yield text, in whole characters and up to the first stop string."""
+        return until(self.tokenizer.stream(self.generate(tokens, **options)), stop)
+
+    def _tokens(self, ids: list[int], end: int, sampler: Sampler, size: int) -> Iterator[int]:
+        """Extend `ids` to a length of `end`."""
+        while len(ids) < end:
+            token, ahead = self._after_prompt(ids, sampler, size), None
+            while True:
+                ids.append(token.item())
+                version = self._history.version
+                yield ids[-1]
+                if len(ids) == end or self._history.version != version:
+                    break  # if the model was put to other use meanwhile, `ids` is a prompt again
+                token = self._after_token(token, sampler) if ahead is None else ahead
+                # A device that has the next step in its queue does not idle while the host reads.
+                runs_ahead = self.device.is_asynchronous and len(ids) + 1 < end
+                ahead = self._after_token(token, sampler) if runs_ahead else None
+
+    def _after_prompt(self, ids: list[int], sampler: Sampler, size: int) -> lg.Tensor:
+        parts, hidden = self._history.resume(ids)
+        for part in parts:
+            for at in part[::size]:
+                stop = min(at + size, part.stop)
+                self._history.take_snapshot()
+                step = self._last_hidden if stop == len(ids) else self._feed
+                hidden = self._read(step, ids[at:stop], size)
+        token = self._choose(hidden, sampler.draw(len(ids)))
+        self._history.take_snapshot(hidden)
+        return token
+
+    def _after_token(self, token: lg.Tensor, sampler: Sampler) -> lg.Tensor:
+        """The step is queued before its input is read, which may not be computed yet."""
+        position = len(self._history.tokens)
+        with self._history.changing():
+            following = self._decode(
+                token, self._position.bind(position), sampler.draw(position + 1)
+            )
+            self._history.tokens.append(token.item())
+        return following
