@@ -83,7 +83,10 @@ def _arithmetic(function: Callable[[Any, Any], Any], swap: bool = False) -> Any:
         left, right = (unwrap(other), self.expr) if swap else (self.expr, unwrap(other))
         if function in (operator.floordiv, operator.mod) and integers.least(right) < 1:
             raise ValueError(f"a divisor of a run-time integer must be positive, got {right}")
-        return wrap(function(left, right))
+        result = function(left, right)
+        if not isinstance(result, int) and max(map(abs, integers.bounds(result))) >= 2**63:
+            raise ValueError(f"{result} could be past the limit of ±2**63; narrow its variables")
+        return wrap(result)
 
     return method
 

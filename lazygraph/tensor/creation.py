@@ -173,7 +173,7 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(bound, float | np.floating) for bound in (start, stop, step)):
-        count = max(math.ceil((stop - start) / step), 0)
+        (count,) = shapes.checked("arange", (max(math.ceil((stop - start) / step), 0),))
         return asarray(start + step * np.arange(count), _or_default(dtype, float), device)
     start, stop, step = unwrap(start), unwrap(stop), int(step)
     span = stop - start if step > 0 else start - stop
@@ -181,6 +181,12 @@ def arange(
     # Clamped only if need be, so that `arange(x.shape[0])` has the very size that `x` has.
     clamped = count if integers.evaluate(count) >= 0 else integers.maximum(count, 0)
     shape = shapes.as_shape("arange", [clamped])
+    ends = (
+        *integers.bounds(start),
+        *integers.bounds(start + step * integers.maximum(count - 1, 0)),
+    )
+    if not -(2**63) <= min(ends) <= max(ends) < 2**64:
+        raise OverflowError(f"arange: the numbers from {start} to {stop} do not fit in 64 bits")
     dtype = _or_default(dtype, int)
     return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
 

@@ -188,7 +188,7 @@ def reinterpret(x: Tensor, dtype: Any) -> Tensor:
         raise ValueError(f"view: to go from {x.dtype} to {dtype} the last axis must be contiguous")
     if any(amount * old % new != 0 for amount in (shape[-1], offset, *strides[:-1])):
         raise ValueError(f"view: these rows of {shape[-1]} {x.dtype} are not whole {dtype}")
-    sizes = (*shape[:-1], shape[-1] * old // new)
+    sizes = shapes.checked("view", (*shape[:-1], shape[-1] * old // new))
     steps = (*(step * old // new for step in strides[:-1]), 1)
     return x._with(View.strided(sizes, steps, offset * old // new), dtype)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -34,17 +35,18 @@ def as_sizes(name: str, shape: Any) -> Shape:
 
 
 def as_shape(name: str, shape: Any) -> Shape:
-    sizes = as_sizes(name, shape)
+    sizes = checked(name, as_sizes(name, shape))
     for size in sizes:
         require(size, f"{name}: a size cannot be negative, got {sizes}", ValueError)
-    return checked(name, sizes)
+    return sizes
 
 
 def checked(name: str, shape: Shape) -> Shape:
-    if len(shape) > MAX_RANK or capacity(shape) > LIMIT:
-        raise ValueError(
-            f"{name}: shape {shape} is past the limit of {MAX_RANK} dimensions and 2**48 elements"
-        )
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"{name}: {len(shape)} dimensions are past the limit of {MAX_RANK}")
+    # An empty tensor has strides too, and a reduction over its empty axis has elements.
+    if (capacity(shape) or math.prod(max(integers.greatest(size), 1) for size in shape)) > LIMIT:
+        raise ValueError(f"{name}: shape {shape} is past the limit of 2**48 elements")
     return shape
 
 
