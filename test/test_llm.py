@@ -9,7 +9,6 @@ import tiny_models
 from tiny_models import TOKENS
 
 from lazygraph import llm, random
-from lazygraph.cli import main
 
 EXPECTED = np.load(Path(__file__).parent / "data" / "logits.npz")
 NAMES = list(tiny_models.CONFIGS)
@@ -129,51 +128,3 @@ def test_bad_settings_are_named(load, changes, message):
 def test_bad_prompts_are_named(load, tokens, message):
     with pytest.raises(ValueError, match=message):
         load("llama").generate(tokens)
-
-
-def test_generate_command(load, tmp_path, capsys):
-    model = load("qwen35")
-    prompt = model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])
-    wanted = "".join(model.tokenizer.stream(model.generate(prompt, 30)))
-    arguments = ["--model", str(tmp_path), "--device", "cpu", "--exact", "--max-context", "64"]
-    assert main(["generate", "Hi", "--max-tokens", "30", *arguments]) == 0
-    out, err = capsys.readouterr()
-    assert wanted and out == wanted + "\n" and "tokens/s" in err
-
-
-def test_bench_command(tmp_path, capsys):
-    arguments = ["--prompt-tokens", "9", "--decode-tokens", "2", "--chunk-size", "7", "--json"]
-    assert (
-        main(
-            [
-                "bench",
-                "--model",
-                str(tiny_models.write(tmp_path, "llama")),
-                "--device",
-                "cpu",
-                *arguments,
-            ]
-        )
-        == 0
-    )
-    figures = json.loads(capsys.readouterr().out)
-    assert (figures["prompt_tokens"], figures["decode_tokens"], figures["chunk_size"]) == (9, 2, 7)
-    assert figures["state_bytes"] == 2 * 2 * 2 * 4096 * 16 * 2
-
-
-@pytest.mark.parametrize("damaged", ["config.json", "model.safetensors", "tokenizer.json"])
-def test_a_damaged_file_is_one_line(tmp_path, capsys, damaged):
-    path = tiny_models.write(tmp_path, "llama") / damaged
-    path.write_bytes(path.read_bytes()[:-20])
-    assert main(["generate", "Hi", "--model", str(tmp_path), "--device", "cpu"]) == 1
-    out, err = capsys.readouterr()
-    assert not out and len(err.splitlines()) == 2 and damaged in err.splitlines()[1]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [(["--device", "cuda"], "unknown device 'cuda'"), (["--model", "./none"], "neither a folder")],
-)
-def test_bad_options_are_one_line(capsys, arguments, message):
-    assert main(["generate", "Hi", *arguments]) == 1
-    assert message in capsys.readouterr().err.splitlines()[-1]

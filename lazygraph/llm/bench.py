@@ -7,7 +7,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,13 @@ QWEN35_SHAPE = {
 _POOL = 1 << 22  # random numbers, which the weights repeat
 
 
+class Workload(NamedTuple):
+    prompt_tokens: int
+    decode_tokens: int
+    chunk_size: int | None = None
+    repeats: int = 3
+
+
 @dataclass
 class Result:
     model: str
@@ -45,6 +52,7 @@ class Result:
     prompt_tokens: int
     decode_tokens: int
     chunk_size: int
+    max_context: int
     load_seconds: float
     warmup_seconds: float
     weight_bytes: int
@@ -53,6 +61,8 @@ class Result:
     decode_tokens_per_second: float
     read_gb_per_second: float
     bandwidth_share: float  # of that rate, at which decoding reads weights
+    tokens: list[int]  # the greedy output
+    resumed_agrees: bool
 
 
 def random_weights(config: Config) -> Iterator[tuple[str, np.ndarray]]:
@@ -65,11 +75,15 @@ def random_weights(config: Config) -> Iterator[tuple[str, np.ndarray]]:
             yield name, np.resize(source[: weight.size], weight.shape)
 
 
-def load(name: str, device: Any, max_context: int, exact: bool = False) -> Model:
+def load(
+    name: str, device: Any, max_context: int, exact: bool = False, quantize: str | None = None
+) -> Model:
     if name != RANDOM_MODEL:
-        return loading.load(name, device, max_context, exact)
+        return loading.load(name, device, max_context, exact, quantize)
     config = Config(QWEN35_SHAPE)
-    decoder = loading.assemble(config, random_weights(config), lg.get_device(device), exact)
+    decoder = loading.assemble(
+        config, random_weights(config), lg.get_device(device), exact, quantize
+    )
     return Model(decoder, None, set(), max_context, exact)
 
 
@@ -84,7 +98,6 @@ def time_generation(
 ) -> tuple[float, float]:
     """Seconds from an empty state to the first token, and from there through `count` more."""
     model.reset()
-    lg.realize(*(tensor for layer in model.state for tensor in layer))
     model.device.synchronize()
     tokens = model.generate(prompt, count + 1, chunk_size=chunk_size, ignore_eos=True)
     return _seconds(lambda: next(tokens)), _seconds(lambda: list(tokens))
@@ -104,24 +117,45 @@ def read_bandwidth(device: Any) -> float:
     return repeats * matrix.nbytes / min(_seconds(run) for _ in range(4))
 
 
+def resumed_agrees(model: Model, prompt: list[int], reply: list[int], size: int | None) -> bool:
+    """Whether the first token is the same from what the model holds as from nothing.
+
+    It is asked to go on after its reply, and then for the prompt with its last token changed.
+    """
+    prompts = [(prompt + reply)[: model.max_context], [*prompt[:-1], int(not prompt[-1])]]
+
+    def first(tokens: list[int], resets: bool) -> int:
+        if resets:
+            model.reset()
+        return next(model.generate(tokens, 1, chunk_size=size, ignore_eos=True))
+
+    return [first(tokens, False) for tokens in prompts] == [first(x, True) for x in prompts]
+
+
 def measure(
     name: str,
     device: Any,
-    prompt_tokens: int,
-    decode_tokens: int,
-    chunk_size: int | None,
-    repeats: int = 3,
+    work: Workload,
+    max_context: int = 32_768,
     exact: bool = False,
+    quantize: str | None = None,
 ) -> Result:
-    """Each rate is the median of `repeats` runs. Decoding follows the prompt."""
+    """Each rate is the median of the repeats. Decoding follows the prompt."""
+    prompt_tokens, decode_tokens, chunk_size, repeats = work
+    if prompt_tokens + decode_tokens > max_context:
+        raise ValueError(
+            f"{prompt_tokens} prompt tokens and {decode_tokens} more do not fit "
+            f"in a context of {max_context}"
+        )
     began = time.perf_counter()
-    model = load(name, device, max(prompt_tokens + decode_tokens, 4096), exact)
+    model = load(name, device, max_context, exact, quantize)
     model.device.synchronize()
     load_seconds = time.perf_counter() - began
     prompt = np.random.default_rng(0).integers(model.vocabulary, size=prompt_tokens).tolist()
     first = sum(time_generation(model, prompt, 1, chunk_size))
     runs = [time_generation(model, prompt, decode_tokens, chunk_size) for _ in range(repeats)]
     prefill, decode = (statistics.median(times) for times in zip(*runs))
+    tokens = list(model.generate(prompt, decode_tokens + 1, chunk_size=chunk_size, ignore_eos=True))
 
     weights = {name: weight.nbytes for name, weight in model.decoder.state_dict().items()}
     read = sum(weights.values()) - weights["embed_tokens.weight"]  # of which a token reads one row
@@ -133,6 +167,7 @@ def measure(
         prompt_tokens=prompt_tokens,
         decode_tokens=decode_tokens,
         chunk_size=chunk_size or model.default_chunk,
+        max_context=max_context,
         load_seconds=load_seconds,
         warmup_seconds=max(first - prefill - decode / decode_tokens, 0),
         weight_bytes=read if tied else sum(weights.values()),
@@ -141,4 +176,6 @@ def measure(
         decode_tokens_per_second=decode_tokens / decode,
         read_gb_per_second=bandwidth / 1e9,
         bandwidth_share=read * decode_tokens / decode / bandwidth,
+        tokens=tokens,
+        resumed_agrees=resumed_agrees(model, prompt, tokens, chunk_size),
     )

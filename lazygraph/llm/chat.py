@@ -15,18 +15,21 @@ class Chat:
         self.model = model
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
+    def with_message(self, text: str) -> list[dict[str, str]]:
+        """The messages so far, and then this one of the user's."""
+        if not text.strip():
+            raise ValueError("the message is empty")
+        return [*self.messages, {"role": "user", "content": text}]
+
     def reply(self, text: str, **options: Any) -> Iterator[str]:
         """Yield the answer to a message. It is recorded as it goes, so it may be cut short.
 
         The options are those of `Model.stream`. If they or the message are refused, nothing is
         recorded.
         """
-        if not text.strip():
-            raise ValueError("the message is empty")
-        question, answer = {"role": "user", "content": text}, {"role": "assistant", "content": ""}
-        prompt = self.model.tokenizer.encode_chat([*self.messages, question])
-        pieces = self.model.stream(prompt, **options)
-        self.messages += [question, answer]
+        asked, answer = self.with_message(text), {"role": "assistant", "content": ""}
+        pieces = self.model.stream(self.model.tokenizer.encode_chat(asked), **options)
+        self.messages[:] = [*asked, answer]
 
         def recorded() -> Iterator[str]:
             for piece in pieces:

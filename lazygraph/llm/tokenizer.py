@@ -56,6 +56,6 @@ class Tokenizer:
         try:
             template = environment.from_string(self.chat_template)
             text = template.render(messages=messages, add_generation_prompt=True, **self._special)
-        except jinja2.TemplateError as error:
+        except Exception as error:  # a template is a program, which can fail in any way
             raise ModelError(f"the chat template failed: {error}") from None
         return self.encode(text, add_special_tokens=False)
