@@ -1,0 +1,103 @@
+"""Time sorts, scans, gathers and scatters beside NumPy and PyTorch, in turns. Needs `torch`."""
+
+import argparse
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import lazygraph as lg
+
+random = np.random.default_rng(0)
+
+
+def reals(*shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def add_at(x, at, values):
+    np.add.at(x := x.copy(), at, values)
+    return x
+
+
+def top_k(x, k):
+    return np.sort(np.partition(x, -k)[..., -k:])[..., ::-1]
+
+
+def cases():
+    """By name: the inputs, then our function, NumPy's and PyTorch's."""
+    sorts = lg.sort, np.sort, lambda x: x.sort().values
+    argsorts = lg.argsort, lambda x: x.argsort(stable=True), lambda x: x.argsort(stable=True)
+    gathers = (
+        lambda x, at: x[at],
+        lambda x, at: x.take(at, 0),
+        lambda x, at: x.index_select(0, at),
+    )
+    adds = lg.scatter_add, add_at, lambda x, at, values: x.index_add(0, at, values)
+    tops = lambda x: lg.top_k(x, 50).values, lambda x: top_k(x, 50), lambda x: x.topk(50).values
+    last, first = [lambda x: x.cumsum(-1)] * 3, [lambda x: x.cumsum(0)] * 3
+    million, tokens = 1 << 20, random.integers(0, 8192, 4096)
+    return {
+        "sort 2^20": ([reals(million)], *sorts),
+        "sort 1024x1024": ([reals(1024, 1024)], *sorts),
+        "stable argsort 2^20": ([reals(million)], *argsorts),
+        "stable argsort 1000": ([reals(1000)], *argsorts),
+        "top 50 of 150,000": ([reals(150_000)], *tops),
+        "cumsum 2^22": ([reals(4 * million)], *last),
+        "cumsum 4096x1024, rows": ([reals(4096, 1024)], *last),
+        "cumsum 4096x1024, columns": ([reals(4096, 1024)], *first),
+        "gather 2^20 elements": ([reals(million), random.integers(0, million, million)], *gathers),
+        "gather 4096 rows of 768": ([reals(8192, 768), tokens], *gathers),
+        "add 2^20 elements to 1000": (
+            [reals(1000), random.integers(0, 1000, million), reals(million)],
+            *adds,
+        ),
+        "add 4096 rows of 768": ([reals(8192, 768), tokens, reals(4096, 768)], *adds),
+    }
+
+
+def contenders(arrays, ours, numpys, torchs):
+    tensors, theirs = [lg.asarray(x).realize() for x in arrays], list(map(torch.from_numpy, arrays))
+
+    def finished(function):
+        result = function(*tensors).realize()
+        result.device.synchronize()
+        return result
+
+    jitted = lg.jit(ours)
+    return {
+        "jit": lambda: finished(jitted),
+        "lazy": lambda: finished(ours),
+        "NumPy": lambda: numpys(*arrays),
+        "PyTorch": lambda: torchs(*theirs),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default="", help="a part of the names of the cases to run")
+    options = parser.parse_args()
+    for name, case in cases().items():
+        if options.only not in name:
+            continue
+        runs = contenders(*case)
+        for run in runs.values():
+            np.testing.assert_allclose(
+                run(), runs["NumPy"](), atol=0.5 if "cumsum" in name else 1e-3
+            )
+        seconds = {who: [] for who in runs}
+        for _ in range(options.rounds):
+            for who, run in runs.items():
+                time.sleep(0.01)  # until the last one's threads stop spinning
+                run()
+                began = time.perf_counter()
+                run()
+                seconds[who].append(time.perf_counter() - began)
+        medians = (f"{who} {statistics.median(x) * 1e3:7.3f}" for who, x in seconds.items())
+        print(f"{name:28} ms: {'   '.join(medians)}")
+
+
+if __name__ == "__main__":
+    main()
