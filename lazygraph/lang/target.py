@@ -21,6 +21,7 @@ class Tiles:
     delta_columns: int
     matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
+    scan: int = 256  # elements that a task's running total takes at once
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
 
@@ -36,6 +37,7 @@ CPU_TILES = Tiles(
     attention_tasks=1,
     delta_columns=64,
     matmul_bytes=(258, 32, 4096),
+    scan=1,
     ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(

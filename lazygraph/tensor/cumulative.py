@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -11,11 +12,11 @@ from ..ir.scalar import Math, identity
 from ..lang import functions, values
 from . import creation, elementwise, manipulation, padding, reductions, shapes, writing
 from .custom import custom_gradient
-from .kernel import kernel
+from .kernel import pure_kernel
 from .tensor import Tensor
 
-_BLOCK = 256  # elements that a task scans at once
-_CHUNK = 64 * _BLOCK  # of a long row, when there are too few rows to share among the workers
+_SHORT = 256  # elements: rows with fewer share a task
+_CHUNK = 1 << 14  # elements of a task, when there are too few rows to share among the workers
 _WIDE = 16  # with this many rows side by side in memory, each lane takes one by itself
 
 
@@ -25,7 +26,7 @@ class _Blocks(NamedTuple):
     step: int  # how many of them it takes at once
 
 
-@kernel
+@pure_kernel
 def accumulate(out: Any, x: Any, op: Math, blocks: _Blocks, earlier: Any = None) -> None:
     """Scan the last axis. `earlier` has the running total at the end of each chunk."""
     *outer, height, size = x.shape
@@ -71,19 +72,18 @@ def _scanned(op: Math, x: Tensor, axis: int) -> Tensor:
         return out
     target, rows = (manipulation.moveaxis(tensor[None], axis + 1, -1) for tensor in (out, x))
     *outer, height, size = map(integers.greatest, rows._view.shape)
-    if axis < x.ndim - 1 and height >= _WIDE:
-        blocks = _Blocks(tiles.map // 8, size, 1)
+    is_wide = axis < x.ndim - 1 and height >= _WIDE
+    together = max(min(height, tiles.map // 32 if is_wide else _SHORT // max(size, 1)), 1)
+    chunk, step = _CHUNK // together, max(min(size, tiles.scan // together), 1)
+    tasks = math.prod(outer) * integers.ceil_div(height, together)
+    if size <= 2 * chunk or tasks >= tiles.tasks:
+        accumulate(target, rows, op, _Blocks(together, max(size, 1), step))
     else:
-        blocks = _Blocks(max(_BLOCK // size, 1), size, min(size, _BLOCK))
-    tasks = integers.product(outer) * integers.ceil_div(height, blocks.rows)
-    earlier = None
-    if size > 2 * _CHUNK and integers.greatest(tasks) < tiles.tasks:
-        blocks = blocks._replace(chunk=_CHUNK)
-        count = rows.shape[-1] // _CHUNK  # the last, short chunk comes before no other
-        chunks = rows[..., : count * _CHUNK].reshape(*rows.shape[:-1], count, _CHUNK)
+        count = rows.shape[-1] // chunk  # the last, short chunk comes before no other
+        chunks = rows[..., : count * chunk].reshape(*rows.shape[:-1], count, chunk)
         total = reductions.sum if op is Math.ADD else reductions.prod
         earlier = _scanned(op, total(chunks, -1, dtypes.accumulator(x.dtype)), rows.ndim - 1)
-    accumulate(target, rows, op, blocks, earlier)
+        accumulate(target, rows, op, _Blocks(together, chunk, step), earlier)
     return out
 
 

@@ -12,15 +12,19 @@ from typing import Any
 from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.region import Region
+from ..ir.symbol import Symbol
 from ..ir.uop import Call, Op, UOp
 from ..lang import Reference
 from ..lang.builder import building
 from ..lang.program import Native, Program
 from ..lang.values import as_argument
-from . import elementwise, writing
+from ..runtime.cache import Recent
+from . import elementwise, trees, writing
 from .evaluate import lock
 from .storage import apply_effect, tracing
 from .tensor import Tensor
+
+_traces: dict[Callable[..., None], Recent[tuple[Program, tuple[int, ...]]]] = {}
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -37,6 +41,12 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
             Launch(function, signature, named).record()
 
     return call
+
+
+def pure_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """A kernel whose Python reads nothing but its arguments, so that its traces can be kept."""
+    _traces[function] = Recent(64)
+    return kernel(function)
 
 
 class Launch:
@@ -57,6 +67,16 @@ class Launch:
         return {name: as_argument(name, x, Tensor, change) for name, x in self.arguments.items()}
 
     def trace(self) -> tuple[Program, tuple[int, ...]]:
+        if self.function not in _traces:
+            return self._trace()
+        leaves: list[Any] = []
+        structure = trees.flatten(self.arguments, lambda x: isinstance(x, Tensor | Symbol), leaves)
+        numbers = [x.expr for x in leaves if isinstance(x, Symbol)]
+        views = [(x._view, x.dtype) for x in self.tensors.values()]
+        key = (self.device, structure, *map(type, leaves), *numbers, *views)
+        return _traces[self.function].get(key, self._trace)
+
+    def _trace(self) -> tuple[Program, tuple[int, ...]]:
         offsets = []
         with building(self.name, self.device.target) as builder:
 

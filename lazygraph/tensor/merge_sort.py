@@ -14,12 +14,12 @@ from ..ir import dtypes, integers
 from ..ir.symbol import variable
 from . import creation
 from .grids import unravel
-from .kernel import kernel
+from .kernel import pure_kernel
 from .tensor import Tensor
 
 LAST = dtypes.limits(dtypes.int64)[1]  # comes after every word
-RUN = 120  # an odd number of cache lines, so that lanes a run apart use different cache sets
-_LANES = 128
+RUN = 56  # an odd number of cache lines, so that lanes a run apart use different cache sets
+_LANES = 64
 
 
 def sorted_words(words: Tensor) -> Tensor:
@@ -29,12 +29,13 @@ def sorted_words(words: Tensor) -> Tensor:
     sort_runs(result, words)
     while width < size:
         words, result = result, creation.empty_like(words)
-        merge_runs(result, words, variable("width", RUN, size).bind(width))
+        bits = variable("bits", 0, 64).bind(width.bit_length())
+        merge_runs(result, words, variable("width", RUN, size).bind(width), bits)
         width *= 2
     return result
 
 
-@kernel
+@pure_kernel
 def sort_runs(out: Any, words: Any) -> None:
     """A word's place in its run is the number of smaller words there."""
     *rows, size = words.shape
@@ -46,8 +47,9 @@ def sort_runs(out: Any, words: Any) -> None:
     out[(*row, run.start + place)] = own
 
 
-@kernel
-def merge_runs(out: Any, words: Any, width: Any) -> None:
+@pure_kernel
+def merge_runs(out: Any, words: Any, width: Any, bits: Any) -> None:
+    """Merge pairs of runs of this width, which has so many bits. Every pass has one program."""
     *rows, size = words.shape
     pieces = [*rows, integers.ceil_div(size, RUN)]
     *row, piece = unravel(lang.tile(math.prod(pieces), _LANES), pieces)
@@ -61,7 +63,7 @@ def merge_runs(out: Any, words: Any, width: Any) -> None:
     # Bisect for the piece's first word of the left run. Its first of the right run then follows.
     left = lang.carry(lang.maximum(start, first - (stop - middle)))
     limit = lang.carry(lang.minimum(first, middle))
-    for _ in lang.range(integers.greatest(words._view.shape[-1]).bit_length()):
+    for _ in lang.range(bits):
         probe, is_open = (left + limit) >> 1, left < limit
         is_before = word(probe, is_open) < word(middle + first - probe - 1, is_open)
         limit.set(lang.where(is_before, limit, probe))
