@@ -31,6 +31,10 @@ class Barriers:
 
     def now(self) -> None:
         self._emit()
+        self.met()
+
+    def met(self) -> None:
+        """The threads have all just met."""
         self._pending = set()
         for block in self._blocks[-1:]:
             block.has_barrier = True

@@ -51,6 +51,7 @@ class Register(Operators):
 class Space(Enum):
     GLOBAL = auto()
     LOCAL = auto()  # shared by the threads of a task
+    COMMON = auto()  # and by any other teams of threads that run their tasks beside them
     PRIVATE = auto()
 
 
@@ -239,6 +240,10 @@ class GroupEmitter(Emitter):
     def barrier(self) -> None: ...
 
     @abstractmethod
+    def among_teams(self, count: Register) -> AbstractContextManager[Register]:
+        """A loop whose trips are shared out among the teams, which then all meet."""
+
+    @abstractmethod
     def shuffle(self, value: Register, partner: int) -> Register:
         """The value that the thread whose number differs in these bits has."""
 
@@ -275,7 +280,7 @@ class GroupEmitter(Emitter):
 
     @abstractmethod
     def copy_async(self, target: Access, source: Access) -> None:
-        """Start to copy 16 bytes to local memory. A false mask gives zeros."""
+        """Start to copy 16 bytes to local memory. Lanes past the last true one get zeros."""
 
     @abstractmethod
     def commit_copies(self) -> None: ...

@@ -13,7 +13,7 @@ from typing import Any
 from ..ir.integers import Variable
 from ..lang.builder import building
 from ..lang.printer import describe
-from ..lang.program import Instruction, Load, Loop, Once, Parameter, Program, Scratch
+from ..lang.program import Counter, Instruction, Load, Loop, Once, Parameter, Program, Scratch
 from ..lang.rewrite import Rewriter
 from ..lang.target import Target
 from .formula import Formula
@@ -72,7 +72,7 @@ def with_prologue(
     names: dict[Any, Any] = dict(zip(producer.parameters, [scratch, *join.inputs]))
     renamer = _Renamer(names | {variable: variable for variable in producer.variables})
     once = renamer.block(producer.body)
-    for counter in reversed(producer.grid):
+    for counter in reversed(producer.grid or [Counter(0, 1)]):
         once = [Loop((), once, renamer.copy(counter))]
     main = _Renamer(join.names | {consumer.parameters[passed]: scratch})
     return join.finish(main, [Once((), once)])

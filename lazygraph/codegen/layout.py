@@ -134,7 +134,8 @@ class Layouts:
             return self._vectorised(stage.axes)
         whole = FRAGMENT if self.target.mma else 1
         extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
-        return coalesced(extents, self._run(stage.axes[-1], stage.dtype.itemsize), self.threads)
+        run = self._run(stage.axes[-1], stage.dtype.itemsize, whole=not self.target.mma)
+        return coalesced(extents, run, self.threads)
 
     def _for_accesses(self, roots: list[Instruction]) -> Layout:
         """The innermost axis is the one along which memory is most often contiguous."""
@@ -161,9 +162,9 @@ class Layouts:
         run = min(self._run(minor, itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
 
-    def _run(self, axis: Axis, itemsize: int) -> int:
-        """The widest load that never straddles the end of the axis."""
+    def _run(self, axis: Axis, itemsize: int, whole: bool = True) -> int:
+        """The widest load along an axis. If `whole`, it never straddles the end."""
         run = min(self.target.vector * 4 // itemsize, 8)
-        while any(divisor(end) % run for end in (axis.start, axis.stop, axis.extent)):
+        while any(divisor(end) % run for end in (axis.start, axis.stop * whole, axis.extent)):
             run //= 2
         return run

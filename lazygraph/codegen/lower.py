@@ -81,9 +81,7 @@ class _Lowering:
     def run(self) -> None:
         sweeper, count, body = self.sweeper, self.program.tasks, self.program.body
         if body and isinstance(body[0], Once):
-            with self.barriers.block(repeats=False):
-                self.block(body[0].body)
-            self.barriers.now()
+            self.once(body[0].body)
             body = body[1:]
         tasks = self.emitter.tasks(sweeper.index(count))
         with tasks as register, self.barriers.block(repeats=True):
@@ -95,6 +93,19 @@ class _Lowering:
                 sweeper.registers[counter] = sweeper.index(at)
                 task = task // size
             self.block(body)
+
+    def once(self, body: list[Instruction]) -> None:
+        sweeper = self.sweeper
+        if not isinstance(self.emitter, GroupEmitter):
+            self.block(body)
+            return
+        for part in body:
+            assert isinstance(part, Loop)  # over the tasks of another kernel
+            trips = self.emitter.among_teams(sweeper.index(part.counter.stop))
+            with trips as trip, self.barriers.block(repeats=True):
+                sweeper.registers[part.counter] = trip
+                self.block(part.body)
+            self.barriers.met()
 
     def block(self, body: list[Instruction]) -> None:
         for root in body:

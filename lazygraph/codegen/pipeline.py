@@ -14,6 +14,7 @@ from .multiply import start_product
 from .products import Method, Product, Stage
 from .sweeps import Point, Sweeper
 
+MODE = 2
 _MOST_COPIES = 4
 _SPARE_BYTES = 8 << 10  # of local memory, for reductions to exchange in
 
@@ -32,7 +33,9 @@ class Pipeline:
         can_lag = self.copies > 2 and all(cells.values())
         self.lagging = {product: cell for product, cell in cells.items() if cell and can_lag}
         self._running: list[Totals] = []
-        self._ahead = self.copies - 1 - bool(self.lagging)
+        self._ahead = self.copies - 1 - (bool(self.lagging) and MODE < 2)
+        if self.lagging and MODE == 1:
+            self._cover = None
 
     def _most_copies(self, stages: list[Stage]) -> int:
         sweeper, whole = self.sweeper, self.sweeper.target.local_bytes
@@ -99,8 +102,12 @@ class Pipeline:
         """Start a lagging product, and wait for the last trip's."""
         held = self.sweeper.homes[self.lagging[product].cell]
         self._running.append(start_product(self.sweeper, product, held))
-        self.during(product)
+        if MODE < 2:
+            self.during(product)
         self.sweeper.group.await_products(len(self.lagging))
+        if MODE == 2 and product is list(self.lagging)[-1]:
+            self.sweeper.group.barrier()
+            self.during(self._cover)
 
     def drain(self) -> None:
         """After the loop. The copies past its end write zeros, which must land before any reuse."""

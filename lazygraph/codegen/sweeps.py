@@ -277,7 +277,7 @@ class Sweeper:
         parameter = access.parameter
         if isinstance(parameter, Scratch) and parameter not in self.pointers:
             self.pointers[parameter] = self.emitter.allocate(
-                Space.LOCAL, dtypes.uint8, parameter.nbytes
+                Space.COMMON, dtypes.uint8, parameter.nbytes
             )
         array, alignment = self.pointers[parameter], parameter.alignment
         return self.access(array, dtype, point.resolve(access.address), point, alignment, mask)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from ..ir import dtypes, integers
 from ..ir.integers import Int, Ranged
+from ..ir.region import Region
 from ..ir.scalar import Math
 from .program import (
     Apply,
@@ -20,7 +22,9 @@ from .program import (
     Native,
     Program,
     Reduce,
+    Scratch,
     Store,
+    When,
     union,
     walk,
 )
@@ -62,6 +66,38 @@ def _ranges(index: Int) -> Iterator[Any]:
         elif isinstance(atom, Ranged):
             for axis in atom.value.axes:  # type: ignore[attr-defined]
                 yield from _ranges(axis.expr)
+
+
+@lru_cache(maxsize=256)
+def certain_reads(program: Program) -> list[tuple[int, Region]]:
+    """Whole stretches of memory that every run reads, each with its parameter's number."""
+
+    def is_fixed(index: Int) -> bool:
+        return all(
+            isinstance(atom, Counter | Axis) and isinstance(atom.stop, int) and is_fixed(atom.start)
+            for atom in integers.leaves(index)
+        )
+
+    found: list[tuple[int, Region]] = []
+    for load, within in walk(program.body):
+        if not isinstance(load, Load) or load.mask or isinstance(load.parameter, Scratch):
+            continue
+        if any(isinstance(block, When) for block in within) or not is_fixed(load.address):
+            continue
+        # A region can reach a little further than the address ever does.
+        region, atoms = (
+            Region.at(load.address, load.dtype.itemsize),
+            set(integers.leaves(load.address)),
+        )
+        ends = ({atom: getattr(atom, end) for atom in atoms} for end in ("least", "greatest"))
+        first, last = sorted(
+            integers.evaluate(load.address, at) * load.dtype.itemsize for at in ends
+        )
+        stretch = Region.whole(last + load.dtype.itemsize - first).shifted(first)
+        is_known = any(n == load.parameter.number and r.covers(stretch) for n, r in found)
+        if 2 * region.nbytes >= stretch.nbytes and not is_known:
+            found.append((load.parameter.number, stretch))
+    return found
 
 
 def grows_with(program: Program, counter: Counter) -> bool:

@@ -14,6 +14,7 @@ import pyopencl as cl
 from ..codegen.emitter import Code
 from ..codegen.opencl.emitter import OpenCLEmitter
 from ..codegen.opencl.nvidia import HIDDEN, NvidiaEmitter, revealed
+from ..codegen.opencl.persistent import Persistent
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
 from ..lang.program import Native, Once, Program
@@ -22,7 +23,7 @@ from ..schedule.freelist import FreeList
 from ..settings import settings
 from .cache import Recent, on_disk
 from .device import HEADER, Buffer, Check, Device, Failures, Kernel, Slab, rows
-from .persistent import Chain, chain
+from .persistent import chain
 from .staging import SLOT_BYTES, Staging
 
 _FIRST_SLAB = 256 << 20
@@ -79,8 +80,8 @@ class _Replay:
 
     kernels: Sequence[Kernel]
     runs: int = 0
-    chain: Chain | None = None
-    launcher: _Launcher | None = None
+    launcher: _Launcher | None = None  # of one persistent kernel for them all
+    appendix: Any = None  # to its table
 
 
 class OpenCL(Device):
@@ -245,11 +246,9 @@ class OpenCL(Device):
         replay = self._replays.get(id(kernels), lambda: _Replay(kernels))
         replay.runs += 1
         if replay.runs == _PERSIST_AFTER:
-            replay.chain = chain(
-                kernels, table, self.target.local_bytes, self.device.max_compute_units
-            )
-            if replay.chain:
-                source = replay.chain.program.source
+            units = self.device.max_compute_units
+            if program := chain(kernels, table, self.target.local_bytes, units):
+                source, replay.appendix = program.source, program.appendix
                 replay.launcher = self._persistent.get(source, lambda: self._build(source))
         return replay
 
@@ -257,11 +256,11 @@ class OpenCL(Device):
         self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
     ) -> Failures:
         replay = self._replay(kernels, table) if self._can_persist and settings.persistent else None
-        if replay and replay.chain and replay.launcher:
-            self._send(replay.chain.table(table))
+        if replay and replay.launcher:
+            self._send(np.concatenate([table, replay.appendix]))
             if replay.launcher.binding != self._binding:
                 self._bind(replay.launcher)
-            threads = replay.chain.program.teams * kernels[0].code.threads
+            threads = Persistent.threads
             size = self.device.max_compute_units * threads
             cl.enqueue_nd_range_kernel(self.queue, replay.launcher.kernel, (size,), (threads,))
         else:

@@ -124,13 +124,14 @@ class OpenCLEmitter(GroupEmitter):
 
     def allocate(self, space: Space, dtype: DType, count: int) -> Array:
         name = f"t{next(self.numbers)}"
-        if space is Space.LOCAL:
-            self.entry.append(
-                f"  local uchar *{name} = scratch + {self.reserve(count * dtype.itemsize)};"
-            )
-        else:
+        if space is Space.PRIVATE:
             self.entry.append(f"  {c_type(dtype)} {name}[{count}];")
-        return Array(name, space)
+            return Array(name, space)
+        base = "COMMON" if space is Space.COMMON else "scratch"
+        self.entry.append(
+            f"  local uchar *{name} = {base} + {self.reserve(count * dtype.itemsize)};"
+        )
+        return Array(name, Space.LOCAL)
 
     def address(self, access: Access) -> str:
         """A pointer to lane 0."""
@@ -261,6 +262,15 @@ class OpenCLEmitter(GroupEmitter):
 
     def barrier(self) -> None:
         self.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
+
+    @contextmanager
+    def among_teams(self, count: Register) -> Iterator[Register]:
+        with self._counting("team", count, "TEAMS") as trip:
+            yield trip
+        self._teams_meet()
+
+    def _teams_meet(self) -> None:
+        self.barrier()
 
     def _publish(self, words: list[Register]) -> None:
         self._exchange = self._exchange or self.allocate(Space.LOCAL, uint32, 256 * 8)

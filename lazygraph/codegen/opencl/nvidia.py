@@ -100,6 +100,9 @@ class NvidiaEmitter(OpenCLEmitter):
         """Only this team's threads, so that several teams can share a work-group."""
         self._asm("bar.sync %0, %1", [], ['"r"(team + 1)', '"n"(THREADS)'], memory=True)
 
+    def _teams_meet(self) -> None:
+        self._asm("bar.sync 15, %0", [], ['"n"(TEAMS * THREADS)'], memory=True)
+
     def shuffle(self, value: Register, partner: int) -> Register:
         text = f"shfl.sync.bfly.b32 %0, %1, {partner}, 31, -1"
         return self._each_lane(text, uint32, value.view(uint32)).view(value.dtype)
@@ -158,7 +161,8 @@ class NvidiaEmitter(OpenCLEmitter):
         self._wgmma([f"wait_group.sync.aligned {pending}"], held, [])
 
     def copy_async(self, target: Access, source: Access) -> None:
-        size = "16" if source.mask is None else f"{source.mask.code[0]} ? 16 : 0"
+        valid = ("1",) if source.mask is None else source.mask.code
+        size = " + ".join(f"({test} ? {16 // len(valid)} : 0)" for test in valid)
         inputs = [self._local(target), f'"l"({self.address(source)})', f'"r"({size})']
         self._asm("cp.async.cg.shared.global [%0], [%1], 16, %2", [], inputs, memory=True)
 
