@@ -154,7 +154,7 @@ from .tensor.scan import scan
 from .tensor.searching import count_nonzero, nonzero, searchsorted
 from .tensor.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
 from .tensor.sorting import argsort, sort, top_k
-from .transforms import checkpoint, grad, value_and_grad
+from .transforms import checkpoint, grad, value_and_grad, vmap
 
 __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
@@ -354,6 +354,7 @@ __all__ = [
     "var",
     "variable",
     "vecdot",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",

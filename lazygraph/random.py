@@ -15,6 +15,8 @@ import numpy as np
 
 import lazygraph as lg
 
+from .transforms.vmap import shared_by_examples
+
 _GAMMA = 0x9E3779B97F4A7C15
 _states: dict[Any, lg.Tensor] = {}
 _seed = [int.from_bytes(os.urandom(8))]
@@ -57,8 +59,11 @@ def bits(shape: Any, device: Any = None) -> lg.Tensor:
     """64 random bits for each element."""
     state = _state(device)
     device, count = state.device, lg.empty(shape, device=device).size
-    drawn = _mix(state + lg.arange(1, count + 1, dtype=lg.uint64, device=device) * _GAMMA)
-    state += lg.full((), count, lg.uint64, device) * _GAMMA
+    with shared_by_examples(device) as (example, examples):
+        numbers = lg.arange(1, count + 1, dtype=lg.uint64, device=device)
+        numbers = numbers if example is None else numbers + (example * count).astype(lg.uint64)
+        drawn = _mix(state + numbers * _GAMMA)
+        state += lg.full((), count * examples, lg.uint64, device) * _GAMMA
     return drawn.reshape(shape)
 
 

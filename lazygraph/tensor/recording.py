@@ -43,6 +43,8 @@ class Rule(NamedTuple):
 class Batch:
     """One level of `vmap`, whose function sees a single example."""
 
+    number: UOp  # the blank node that stands for the example's position
+
     def __init__(self, size: Int) -> None:
         self.size, self.start = size, next_serial()
         self.examples: dict[UOp, UOp] = {}  # each blank node, and the values that it stands for

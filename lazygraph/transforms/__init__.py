@@ -2,5 +2,6 @@
 
 from .checkpoint import checkpoint
 from .grad import grad, value_and_grad
+from .vmap import vmap
 
-__all__ = ["checkpoint", "grad", "value_and_grad"]
+__all__ = ["checkpoint", "grad", "value_and_grad", "vmap"]
