@@ -277,7 +277,7 @@ def with_rule(rule):
         (lambda x: (x.view(lg.int32) + 1).view(lg.float32).sum(), NotImplementedError, "bits"),
         (lambda x: lg.plan(x), lg.TraceError, "plan what they return"),
         (lambda x: hiding(x * 2), TypeError, "not among its arguments"),
-        (with_rule(lambda g, *_: g), TypeError, "each of the 2 positional"),
+        (with_rule(lambda g, *_: g), TypeError, "covers 1 of the positional"),
         (with_rule(lambda g, *_: (g, g[:1])), ValueError, r"shapes \[\(2,\)\], got \[\(1,\)\]"),
     ],
 )

@@ -12,6 +12,7 @@ from ..ir import dtypes
 from ..ir.integers import ceil_div, greatest
 from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
+from .attention_gradient import attention_gradient
 
 
 @lg.kernel
@@ -90,6 +91,7 @@ def join_attention(out: Any, parts: Any, log_total: Any) -> None:
     out[*row, columns] = mixed * lang.where(total == 0, 0, 1 / total)
 
 
+@lg.custom_gradient(attention_gradient)
 def scaled_dot_product_attention(
     query: lg.Tensor,
     key: lg.Tensor,

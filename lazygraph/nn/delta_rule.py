@@ -11,7 +11,9 @@ from ..ir import dtypes
 from ..ir.integers import greatest
 from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
+from ..tensor.recording import derivative_order
 from .delta_chunks import in_chunks, unit
+from .delta_gradient import differentiably
 
 
 @lg.kernel
@@ -106,8 +108,12 @@ def gated_delta_rule(
             raise ValueError(f"{name}: {label} should have shape {shape}, not {tensor.shape}")
     if state.dtype not in (lg.float32, lg.float64):
         raise TypeError(f"{name}: the state must be float32 or float64, not {state.dtype}")
-    out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
     scale, tiles = dk**-0.5 if scale is None else scale, v.device.target.tiles
+    if derivative_order():
+        inputs = [x if lengths is None else _zero_from(lengths, x) for x in (q, k, v, g, beta)]
+        options = {"scale": scale, "precision": precision}
+        return differentiably(gated_delta_rule, [*inputs, state], normalize, **options)
+    out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
     operand = operand_type(name, precision, lg.result_type(q, k, v, 0.0))
     usual = state.dtype == lg.float32 and max(dk, dv) <= 256
     if usual and operand in dtypes.HALVES and 0 < tiles.delta_chunk[0] <= greatest(unwrap(time)):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ..ir.uop import Op, UOp, forget_shared, next_serial
 from . import trees
 from .recording import Rule, derivative_order, recording
-from .standins import Write, standing_in, tensor_of
+from .standins import standing_in, tensor_of
 from .tensor import Tensor
 
 P = ParamSpec("P")
@@ -39,9 +40,9 @@ def stop_gradient(tree: R) -> R:
 def custom_gradient(gradient: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """A decorator that gives a function its gradient.
 
-    `gradient(cotangent, result, *args, **kwargs)` returns a tuple with an entry for each positional
-    argument: a gradient of the same structure, or None for zero. `cotangent` has the result's
-    structure. A function that writes an argument returns it; `gradient` sees it as it was before.
+    `gradient(cotangent, result, *args, **kwargs)` returns a tuple with a gradient, or None for
+    zero, for each positional argument in turn. `cotangent` has the result's structure. A function
+    that writes an argument returns it, and `gradient` sees the argument as it was before.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -49,41 +50,50 @@ def custom_gradient(gradient: Callable[..., Any]) -> Callable[[Callable[P, R]], 
         def call(*args: P.args, **kwargs: P.kwargs) -> R:
             if not derivative_order():
                 return function(*args, **kwargs)
-            return _record(function, gradient, args, kwargs)
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            return _record(function, gradient, (bound.args, bound.kwargs))
 
         return call
 
     return decorate
 
 
-def _record(
-    function: Callable[..., R], gradient: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-) -> R:
+def _record(function: Callable[..., R], gradient: Callable[..., Any], arguments: Any) -> R:
     name = getattr(function, "__name__", type(function).__name__)
-    with recording() as record:
-        structure, given = split((args, kwargs))
-        inputs = tuple(tensor._value() for tensor in given)
+    structure, given = split(arguments)
+    inputs = tuple(tensor._value() for tensor in given)
+    with recording(order=-derivative_order()) as record:  # nothing in it is differentiated
         forget_shared()  # so that every older node which the function uses is one that it names
         start = next_serial()
-        shape, values, writes, passed = _call(name, function, structure, given)
-        hidden = [node for node in record.frontier(start, values) if node not in passed]
+        layout, values, writes, passed = _call(name, function, structure, given)
+        hidden = tuple(node for node in record.frontier(start, values) if node not in passed)
         outputs = tuple(value.derive(Op.COPY) for value in values)
-        record.add(Rule(name, outputs, inputs, (*hidden,), _flat(name, gradient, shape, structure)))
+        record.add(Rule(name, outputs, inputs, hidden, _flat(name, gradient, layout, structure)))
 
-        results = [Tensor._of(output) for output in outputs]
-        for tensor, value in writes:
-            if value in values:
-                at = values.index(value)
-                results[at] = tensor.assign(results[at])
-            else:
-                tensor.assign(tensor_of(value))
-        return join(shape, results)
+    results = layout.restore([Tensor._of(output) for output in outputs])
+    for tensor, value, at in writes:
+        if at is None:
+            tensor.assign(tensor_of(value))
+        else:
+            results[at] = tensor.assign(results[at])
+    return join(layout.structure, results)
+
+
+class _Layout(NamedTuple):
+    """A rule's outputs have their axes in memory's order, so that marking them moves nothing."""
+
+    structure: trees.Structure
+    orders: list[list[int]]
+
+    def restore(self, tensors: list[Tensor]) -> list[Tensor]:
+        inverses = (sorted(range(len(order)), key=order.__getitem__) for order in self.orders)
+        return [tensor.transpose(order) for tensor, order in zip(tensors, inverses)]
 
 
 class _Called(NamedTuple):
-    structure: trees.Structure
+    layout: _Layout
     values: list[UOp]
-    writes: list[Write]
+    writes: list[tuple[Tensor, UOp, int | None]]  # each with its place among the results
     passed: set[UOp]  # the states that it reached through its arguments alone
 
 
@@ -95,27 +105,32 @@ def _call(
     with standing_in(name, list(swapped), list(swapped.values())) as outcome:
         args, kwargs = join(structure, [swapped.get(x, x) for x in given])
         shape, results = split(function(*args, **kwargs))
-    passed = {x._storage.use().state for x in given if x not in outcome.named}
-    return _Called(shape, [tensor._value() for tensor in results], outcome.writes, passed)
+    places = {tensor._value(): at for at, tensor in enumerate(results)}
+    orders = [sorted(range(x.ndim), key=lambda at: -abs(x._view.strides[at])) for x in results]
+    return _Called(
+        _Layout(shape, orders),
+        [tensor.transpose(order)._value() for tensor, order in zip(results, orders)],
+        [(tensor, value, places.get(value)) for tensor, value in outcome.writes],
+        {x._storage.use().state for x in given if x not in outcome.named},
+    )
 
 
 def _flat(
-    name: str, gradient: Callable[..., Any], shape: trees.Structure, structure: trees.Structure
+    name: str, gradient: Callable[..., Any], layout: _Layout, structure: trees.Structure
 ) -> Callable[..., list[Tensor | None]]:
     """A user's rule, as a function of lists of tensors."""
 
     def flat(cotangents: Any, outputs: Any, inputs: Any, wanted: Any) -> list[Tensor | None]:
         args, kwargs = join(structure, inputs)
-        parts = gradient(join(shape, cotangents), join(shape, outputs), *args, **kwargs)
-        parts = (parts,) if len(args) == 1 and not isinstance(parts, tuple) else parts
-        if not isinstance(parts, tuple | list) or len(parts) != len(args):
-            raise TypeError(
-                f"{name}: its gradient must return a tuple with an entry for each of the "
-                f"{len(args)} positional arguments"
-            )
+        leading = (join(layout.structure, layout.restore(x)) for x in (cotangents, outputs))
+        parts = gradient(*leading, *args, **kwargs)
+        parts = parts if isinstance(parts, tuple) else (parts,)
         found = [x for argument, part in zip(args, parts) for x in _matched(name, argument, part)]
         if any(wanted[len(found) :]):
-            raise TypeError(f"{name}: a keyword argument gets no gradient; pass it by position")
+            raise TypeError(
+                f"{name}: its gradient covers {min(len(parts), len(args))} of the positional "
+                "arguments, and another argument is differentiated"
+            )
         return found
 
     return flat

@@ -43,7 +43,9 @@ class Batcher:
             if state.op is Op.EMPTY and state not in self.made:
                 self.targets[state] = self.like(state, ())
             else:
-                self.targets[state] = self.made[state] if is_own else self.whole(state).derive(Op.COPY)
+                self.targets[state] = (
+                    self.made[state] if is_own else self.whole(state).derive(Op.COPY)
+                )
         return self.targets[state]
 
     def like(self, node: UOp, src: tuple[UOp, ...], arg: object = None) -> UOp:
@@ -110,7 +112,7 @@ def _after(batcher: Batcher, node: UOp) -> UOp:
 
 
 def _call(batcher: Batcher, node: UOp) -> UOp:
-    """A tile program gets one more axis of tasks. Hand-written source is called for each example."""
+    """A tile program gets one more axis of tasks. Hand-written source runs once an example."""
     call, written = node.arg, dict.fromkeys(targets(node.op, node.src, node.arg))
     steps = [_nbytes(x) if x in written or x in batcher.made else 0 for x in node.src]
 
@@ -118,7 +120,10 @@ def _call(batcher: Batcher, node: UOp) -> UOp:
         return tuple(batcher.target(x) if x in written else batcher.either(x) for x in node.src)
 
     if not isinstance(call.program, Native):
-        program, count = _ForEachExample(batcher.size, steps).of(call.program), greatest(batcher.size)
+        program, count = (
+            _ForEachExample(batcher.size, steps).of(call.program),
+            greatest(batcher.size),
+        )
         limits = [
             Region(limit.start, (*limit.runs, (step, count))) if step else limit
             for limit, step in zip(call.limits, steps)
@@ -160,7 +165,9 @@ class _ForEachExample(Rewriter):
 RULES: dict[Op, Callable[[Batcher, UOp], UOp]] = {
     Op.VIEW: _view,
     Op.MATH: _math,
-    Op.REDUCE: lambda batcher, node: _plain(batcher, node, node.arg._replace(axis=node.arg.axis + 1)),
+    Op.REDUCE: lambda batcher, node: _plain(
+        batcher, node, node.arg._replace(axis=node.arg.axis + 1)
+    ),
     Op.CONCAT: lambda batcher, node: _plain(batcher, node, node.arg + 1),
     Op.GATHER: _gather,
     Op.STORE: _store,

@@ -126,7 +126,7 @@ class _Pullback:
         wanted = [self._is_wanted(node) for node in rule.inputs]
         for node, g in zip(rule.inputs, rule.gradient(cotangents, outputs, inputs, wanted)):
             if g is not None:
-                self._add(node, g.copy())
+                self._add(node, tensor_of(g._value()))
 
 
 def _reinterpreted() -> Exception:

@@ -38,7 +38,9 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             inputs = _Inputs((args, kwargs), _axes("in_axes", (in_axes, 0), (args, kwargs)))
             traced = _trace(function, inputs, record, out_axes)
             _refuse_escapes(inputs.batch)
-            batcher = _batched(record, inputs.batch, [*traced.values, *(x for _, x in traced.writes)])
+            batcher = _batched(
+                record, inputs.batch, [*traced.values, *(x for _, x in traced.writes)]
+            )
             results = [_result(batcher, *pair) for pair in zip(traced.values, traced.axes)]
             for tensor, value in traced.writes:
                 tensor.assign(tensor_of(batcher.whole(value)))
@@ -73,11 +75,14 @@ def _is_leaf(value: Any) -> bool:
 def _axes(name: str, axes: Any, tree: Any) -> list[int | None]:
     """An axis for each leaf of a tree, from a tree that may stop short of the leaves."""
     if not trees.is_container(axes):
-        trees.flatten(tree, _is_leaf, leaves := [])
+        leaves: list[Any] = []
+        trees.flatten(tree, _is_leaf, leaves)
         return [axes] * len(leaves)
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
         pairs = [(axes[key], part) for key, part in tree.items()]
-    elif isinstance(axes, tuple | list) and isinstance(tree, tuple | list) and len(axes) == len(tree):
+    elif (
+        isinstance(axes, tuple | list) and isinstance(tree, tuple | list) and len(axes) == len(tree)
+    ):
         pairs = list(zip(axes, tree))
     elif type(axes) is type(tree) and hasattr(tree, "__dataclass_fields__"):
         pairs = [(getattr(axes, key), getattr(tree, key)) for key in tree.__dataclass_fields__]
