@@ -48,6 +48,11 @@ class Ranged(Atom):
         self.least = least(start)
         self.greatest = max(self.least, greatest(stop) - 1)
 
+    @property
+    def ceilings(self) -> list[Int]:
+        """What it is never above."""
+        return [self.stop - 1]
+
 
 @dataclass(frozen=True)
 class Compound(Atom):
@@ -292,7 +297,7 @@ def is_nonnegative(value: Int) -> bool:
         return True
     for atom, scale in terms(value).items():
         if isinstance(atom, Ranged):
-            ends = [atom.start if scale > 0 else atom.stop - 1]
+            ends = [atom.start] if scale > 0 else atom.ceilings
         elif isinstance(atom, Compound) and atom.function is minimum and scale < 0:
             ends = [atom.left, atom.right]
         elif isinstance(atom, Compound) and atom.function is operator.floordiv:

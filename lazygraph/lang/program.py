@@ -32,6 +32,10 @@ class Axis(Ranged):
         self.extent = extent
         self.greatest = min(self.greatest, integers.greatest(start) + extent - 1)
 
+    @property
+    def ceilings(self) -> list[Int]:
+        return [self.stop - 1, self.start + (self.extent - 1)]
+
 
 class Computed(Ranged):
     """An integer tile that is used as an index."""

@@ -20,9 +20,17 @@ class Tiles:
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
     matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
+    attention_wide: tuple[int, int] | None = None  # in halves, for heads of 129 to 256
+    attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
     scan: int = 256  # elements that a task's running total takes at once
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
+
+    def attention_blocks(self, is_half: bool, queries: int, head: int) -> tuple[int, int]:
+        if not is_half:
+            return self.attention
+        special = self.attention_narrow if queries <= 32 or head > 256 else self.attention_wide
+        return special if special and (queries <= 32 or head > 128) else self.attention_half
 
 
 CPU_TILES = Tiles(
@@ -65,7 +73,12 @@ TENSOR_CORE_TILES = Tiles(
     delta_columns=4,
 )
 HOPPER_TILES = replace(
-    TENSOR_CORE_TILES, matmul_half=(128, 256, 64), attention_half=(128, 128), delta_chunk=(64, 64)
+    TENSOR_CORE_TILES,
+    matmul_half=(128, 256, 64),
+    attention_half=(128, 128),
+    attention_wide=(128, 64),
+    attention_narrow=(64, 32),
+    delta_chunk=(64, 64),
 )
 
 

@@ -16,7 +16,7 @@ from .device import HEADER, Kernel, rows
 _MIN_ROWS = 8
 _MAX_FUNCTIONS = 96  # the driver's compile time grows faster than their number
 _MAX_MEAN_BYTES = 32 << 20  # a kernel that moves more than this takes longer than its launch
-_LATENCY_BYTES = 32 << 10  # a group could move this much in the least time that a task takes
+_LATENCY_BYTES = 16 << 10  # a group could move this much in the least time that a task takes
 _AHEAD_BYTES = 20 << 20  # that the L2 cache keeps, of data that is yet to be read
 
 
@@ -27,6 +27,10 @@ class _Row(NamedTuple):
     @property
     def moved(self) -> int:
         return sum(region.nbytes for _, region, _ in self.kernel.program.accesses)
+
+    @property
+    def streamed(self) -> int:
+        return sum(region.nbytes for _, region in certain_reads(self.kernel.program))
 
     @property
     def tasks(self) -> int:
@@ -70,12 +74,13 @@ def chain(
 
 def _share_out(phase: list[_Row], units: int) -> list[int]:
     """How many groups each row gets. The next always goes to the row that would finish last."""
-    shares, sizes = [1] * len(phase), [(row.tasks, row.moved) for row in phase]
+    shares, sizes = [1] * len(phase), [(row.tasks, row.streamed) for row in phase]
 
     def wanting(at: int) -> tuple[float, int]:
-        tasks, moved = sizes[at]
-        rounds = ceil_div(tasks, shares[at] * teams_for(phase[at].kernel.code))
-        return -(rounds * _LATENCY_BYTES + moved / shares[at]), at
+        (tasks, streamed), code = sizes[at], phase[at].kernel.code
+        rounds = ceil_div(tasks, shares[at] * teams_for(code))
+        latency = _LATENCY_BYTES + len(code.function)  # a long function is slow to run through
+        return -(rounds * latency + streamed / shares[at]), at
 
     waiting = sorted(wanting(at) for at, row in enumerate(phase) if row.tasks > 1)
     for _ in range(units - len(phase)):
