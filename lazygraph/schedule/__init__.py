@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..settings import settings
+from .arrange import arrange
 from .dependencies import find_dependencies
 from .fuse import fuse
 from .graph import Graph
@@ -37,6 +38,7 @@ class Schedule:
 
 def schedule(graph: Graph) -> Schedule:
     fusion = fuse(graph)
+    fusion.layouts = arrange(graph, fusion)
     made = make_steps(graph, fusion)
     inline_producers(made)
     dependencies, phases = find_phases(made, find_dependencies(made))

@@ -26,6 +26,7 @@ from ..ir.dtypes import DType
 from ..ir.integers import Atom, Compound, Int, Variable
 from ..ir.scalar import Math
 from ..ir.uop import Op
+from .fuse import Fusion
 from .graph import Graph
 from .uses import Use, Within, domain_of, folded, lookups, parts, sources
 
@@ -49,10 +50,9 @@ class Fused:
 
 
 class FormulaWriter:
-    def __init__(
-        self, graph: Graph, stored: set[int], slot: Callable[[int], int], root: int
-    ) -> None:
-        self.graph, self.stored, self.slot, self.root = graph, stored, slot, root
+    def __init__(self, graph: Graph, fusion: Fusion, slot: Callable[[int], int], root: int) -> None:
+        self.graph, self.slot, self.root = graph, slot, root
+        self.stored, self.layouts = fusion.stored, fusion.layouts
         self.terms: dict[Term, int] = {}
         self.known: dict[tuple[int, Use], int] = {}
         self.variables: dict[Atom, Variable] = {}  # of folds and lookups, numbered as they come
@@ -61,12 +61,15 @@ class FormulaWriter:
         self.constants: dict[Variable, int] = {}
         self.states: set[int] = set()
         self.names: dict[str, None] = {}
+        self.has_rows = (
+            False  # a reduction depends on its leading dimensions, so they keep their order
+        )
 
     def write(self, into: int | None = None) -> Fused:
         """With `into`, a STORE's value goes to that buffer, and not to its target."""
         node = self.graph[self.root]
         domain, use, address = domain_of(self.graph, self.root)
-        is_store = node.op is Op.STORE
+        address, is_store = self._locate(self.root, address), node.op is Op.STORE
         dtype = self.graph[node.src[1]].dtype if is_store else node.dtype
         if into is None:
             _, address = self._pointer(
@@ -76,6 +79,8 @@ class FormulaWriter:
             _, address = self._pointer(into, use.position, dtype)
         result = self.term(node.src[1], use) if is_store else self._compute(self.root, use)
         self.names.update({"store": None} if is_store else {})
+        if self.root in self.layouts and not self.has_rows:
+            domain.sort(key=lambda dimension: -(integers.stride(address, dimension[0]) or 0))
         formula = Formula(
             "_".join(list(self.names)[-4:]) or "copy",
             tuple(domain),
@@ -86,6 +91,9 @@ class FormulaWriter:
             node.arg if node.op is Op.ENCODE else None,
         )
         return Fused(formula, list(self.pointers), self.constants, self.states)
+
+    def _locate(self, number: int, position: Int) -> Int:
+        return self.layouts[number].locate(position) if number in self.layouts else position
 
     def _pointer(self, slot: int, address: Int, dtype: DType) -> tuple[int, Int]:
         """A constant offset moves into the pointer, so that one kernel serves every slice."""
@@ -122,12 +130,14 @@ class FormulaWriter:
 
     def _read(self, number: int, use: Use, dtype: DType) -> int:
         self.states.add(number)
-        parameter, address = self._pointer(self.slot(number), self._index(use.position), dtype)
+        address = self._index(self._locate(number, use.position))
+        parameter, address = self._pointer(self.slot(number), address, dtype)
         return self._add(Read(dtype, (), address, use.guards, parameter=parameter))
 
     def _compute(self, number: int, use: Use) -> int:
         node = self.graph[number]
         result = self._compute_node(number, use)
+        self.has_rows |= node.op is Op.REDUCE
         if node.op in _NAMED or node.op is Op.REDUCE:
             self.names[_NAMED.get(node.op) or _FOLDS[node.arg.op]] = None
         elif node.op is Op.MATH and node.arg is not Math.CAST:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from ..ir.integers import Atom, Variable, greatest, is_linear, leaves
 from ..ir.scalar import COSTLY, Math
 from ..ir.uop import EFFECTS, Op
-from ..ir.view import capacity, unravel
+from ..ir.view import View, capacity, unravel
 from .graph import Graph, Node, Role, replacements
 from .uses import Use, domain_of, folded, sources
 
@@ -36,6 +36,7 @@ class Fusion:
     stored: set[int]  # the nodes that have a buffer, and the effects
     order: list[int]  # of those
     kept: set[int]  # those that are needed after the run
+    layouts: dict[int, View] = field(default_factory=dict)  # of those that are not in C order
 
 
 @dataclass

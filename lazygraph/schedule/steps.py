@@ -149,14 +149,14 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
         formula = None if node.op in (Op.STORE, Op.CONTIGUOUS) else fused.formula
         return Step(number, program, fused.pointers, scalars, fused.states, formula=formula)
 
-    fused = FormulaWriter(graph, fusion.stored, slot, number).write()
+    fused = FormulaWriter(graph, fusion, slot, number).write()
     if node.op is not Op.STORE or not _reads_what_it_overwrites(fused):
         return [step(fused)]
 
     # The right-hand side goes to a temporary, so that all of it is read before any is written.
     dtype, temporary = graph[node.src[1]].dtype, len(made.slots)
     made.slots.append(Slot(node.device, capacity(node.arg.shape) * dtype.itemsize))
-    first = FormulaWriter(graph, fusion.stored, slot, number).write(into=temporary)
+    first = FormulaWriter(graph, fusion, slot, number).write(into=temporary)
     return [step(first), step(_copy(fused, temporary, domain_of(graph, number)[1].position, dtype))]
 
 
