@@ -59,7 +59,7 @@ def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
         corners = [sweeper.step(column, rows, down, row, valid=alone) for row in repeats]
         starts = [sweeper.value(product.initial, corner) for corner in corners]
         totals = [emitter.variable(emitter.splat(start, across.run)) for start in starts]
-        with sweeper.loop(sweeper.valid_count(product.depth, Point())) as k:
+        with _along_depth(sweeper, product) as k:
             inner = column.moved(product.depth, k, valid=True)
             right = sweeper.value(product.right, inner)
             if product.right not in sweeper.homes and (stream := plain_load(product.right)):
@@ -69,6 +69,19 @@ def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
                 emitter.set(total, _accumulate(product, emitter.get(total), left, right))
         for corner, total in zip(corners, totals):
             sweeper.store(sweeper.tile_access(product, corner, home), emitter.get(total))
+
+
+@contextmanager
+def _along_depth(sweeper: Sweeper, product: Product) -> Iterator[Int]:
+    """A left operand that lies in runs gets a loop over each, which is then free of divisions."""
+    depth, load = product.depth, None if product.left in sweeper.homes else plain_load(product.left)
+    count, run = sweeper.valid_count(depth, Point()), load and integers.period(load.address, depth)
+    if run and all(integers.divisor(n) % run == 0 for n in (depth.start, depth.stop, depth.extent)):
+        with sweeper.loop(count // run) as outer, sweeper.loop(run) as inner:
+            yield outer * run + inner
+    else:
+        with sweeper.loop(count) as k:
+            yield k
 
 
 def _accumulate(product: Product, total: Register, left: Register, right: Register) -> Register:

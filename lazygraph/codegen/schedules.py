@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ..ir import dtypes, integers
-from ..ir.integers import Atom, Int, Variable, ceil_div, greatest, leaves, round_up, stride
+from ..ir.integers import Int, Variable, ceil_div, greatest, leaves, round_up, stride
 from ..lang.target import Target
 from .formula import Decode, Fold, Formula
 
@@ -31,28 +31,55 @@ class Division:
 
 
 def merge_dimensions(formula: Formula) -> Formula:
-    """Make one dimension of two neighbours that every address steps through evenly."""
+    """Make one dimension of two neighbours that every address steps through evenly.
+
+    A product's rows are merged regardless, since a tile of them costs only a division a row.
+    """
     for at in reversed(range(1, len(formula.domain))):
         (outer, rows), (inner, columns) = formula.domain[at - 1 : at + 1]
+        if not isinstance(columns, int):
+            continue
         indices = [formula.address, *(i for term in formula.terms for i in term.indices())]
-        steps = [(stride(index, outer), stride(index, inner)) for index in indices]
-        if isinstance(columns, int) and all(b is not None and a == b * columns for a, b in steps):
+        is_even = all(_steps_evenly(index, outer, inner, columns) for index in indices)
+        if is_even or {outer, inner} <= set(_sides(formula)[0]):
             merged = Variable(outer.name, 0, max(greatest(rows) * columns - 1, 0))
             domain = (
                 *formula.domain[: at - 1],
                 (merged, rows * columns),
                 *formula.domain[at + 1 :],
             )
-            formula = replace(_renamed(formula, {outer: 0, inner: merged.expr}), domain=domain)
+            formula = replace(_merged(formula, outer, inner, columns, merged.expr), domain=domain)
     return formula
 
 
-def _renamed(formula: Formula, names: dict[Atom, Int]) -> Formula:
+def _steps_evenly(index: Int, outer: Variable, inner: Variable, columns: int) -> bool:
+    step = stride(index, inner)
+    return step is not None and stride(index, outer) == step * columns
+
+
+def _merged(formula: Formula, outer: Variable, inner: Variable, columns: int, both: Int) -> Formula:
     def rename(index: Int) -> Int:
-        return integers.substitute(index, names.get)
+        is_even = _steps_evenly(index, outer, inner, columns)
+        parts = (0, both) if is_even else (both // columns, both % columns)
+        return integers.substitute(index, dict(zip((outer, inner), parts)).get)
 
     terms = tuple(term.map(rename) for term in formula.terms)
     return replace(formula, terms=terms, address=rename(formula.address))
+
+
+def _products(formula: Formula) -> list[Fold]:
+    return [fold for fold in formula.folds.values() if len(fold.operands) == 2]
+
+
+def _sides(formula: Formula) -> tuple[list[Variable], list[Variable]]:
+    """The dimensions that only a product's left operand has, and those that only its right has."""
+    if not (products := _products(formula)):
+        return [], []
+    left, right = (formula.variables[operand] for operand in products[0].operands)
+    rows, columns = left - right, right - left
+    return [v for v, _ in formula.domain if v in rows], [
+        v for v, _ in formula.domain if v in columns
+    ]
 
 
 def divide(formula: Formula, target: Target) -> Division:
@@ -87,13 +114,10 @@ def _count(blocks: Blocks) -> int:
 
 def _contraction(formula: Formula, target: Target) -> Division | None:
     """For a product with a matrix on each side, or with a packed one on the right."""
-    products = [fold for fold in formula.folds.values() if len(fold.operands) == 2]
-    if not products:
+    if not (products := _products(formula)):
         return None
     first, second = products[0].operands
-    left, right = formula.variables[first], formula.variables[second]
-    rows = [v for v, _ in formula.domain if v in left and v not in right][-1:]
-    columns = [v for v, _ in formula.domain if v in right and v not in left][-1:]
+    rows, columns = (side[-1:] for side in _sides(formula))
     packed = any(
         isinstance(read, Decode) or not integers.is_linear(read.index)
         for read in formula.reads[second]
@@ -109,6 +133,9 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
         depth = most if in_bytes else depth
     if target.threads > 1 and len(products) > 1:
         width //= 2  # they share the registers
+    runs = (integers.period(read.index, products[0].variable) for read in formula.reads[first])
+    if target.threads == 1 and (run := next(runs, None)) and run <= 2 * depth:
+        depth = round_up(depth, run)  # so that each trip takes whole runs of the left operand
 
     def blocks() -> Blocks:
         sizes = dict.fromkeys(rows, height) | dict.fromkeys(columns, width)

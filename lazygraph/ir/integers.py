@@ -277,6 +277,15 @@ def stride(value: Int, atom: Atom) -> int | None:
     return terms(value).get(atom, 0)
 
 
+def period(value: Int, atom: Atom) -> int | None:
+    """The `n` of a term `atom % n`: the length of the runs in which `value` may grow evenly."""
+    for term in terms(value):
+        match term:
+            case Compound(operator.mod, left, int(length)) if left == atom.expr:
+                return length
+    return None
+
+
 def evaluate(value: Int, values: Mapping[Any, int] | None = None) -> int:
     """The number that `value` is for these values of its variables, or for their bound values."""
     if isinstance(value, int):
