@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import lazygraph as lg
 
 from .. import random
+from .convolution import CausalConv1d
 from .functional import gated_delta_rule, sigmoid, silu, softplus
-from .layers import CausalConv1d, Linear, RMSNorm
+from .layers import Linear
 from .module import Module
+from .norms import RMSNorm
 
 
 class DeltaNetState(NamedTuple):
@@ -54,7 +56,7 @@ class GatedDeltaNet(Module):
         self.conv1d = CausalConv1d(channels, conv_size, bias=False, device=device)
         self.A_log = lg.log(random.uniform(value_heads, 1, 16, device=device))
         self.dt_bias = lg.ones(value_heads, device=device)
-        self.norm = RMSNorm(value_dim, eps, device)
+        self.norm = RMSNorm(value_dim, eps, device=device)
         self.out_proj = Linear(values, hidden_size, bias=False, device=device)
 
     def initial_state(self, batch: int = 1) -> DeltaNetState:

@@ -1,18 +1,23 @@
-"""Layers that are one function and its weights. Initial weights are lazy, and free if replaced."""
+"""Linear maps, embeddings, dropout and reshaping."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, Self
 
 import lazygraph as lg
 
 from .. import random
-from . import functional
-from .module import Module
+from ..tensor import shapes
+from .common import initial, like, wide, written
+from .module import Module, layer_of
 
 
-def _initial(shape: tuple[int, ...], inputs: int, device: Any, dtype: Any) -> lg.Tensor:
-    return random.uniform(shape, -(inputs**-0.5), inputs**-0.5, dtype, device)
+def linear(
+    x: lg.Tensor, weight: lg.Tensor, bias: lg.Tensor | None = None, *, precision: Any = None
+) -> lg.Tensor:
+    product = lg.matmul(x, weight.T, precision=precision)
+    return product if bias is None else product + bias
 
 
 class Linear(Module):
@@ -25,60 +30,76 @@ class Linear(Module):
         dtype: Any = lg.float32,
         precision: Any = None,
     ) -> None:
-        self.weight = _initial((out_features, in_features), in_features, device, dtype)
-        self.bias = _initial((out_features,), in_features, device, dtype) if bias else None
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = initial((out_features, in_features), in_features, device, dtype)
+        self.bias = initial((out_features,), in_features, device, dtype) if bias else None
         self.precision = precision
 
+    def pack(self) -> Self:
+        self.weight = lg.pack(self.weight).realize()
+        return self
+
     def forward(self, x: lg.Tensor) -> lg.Tensor:
-        return functional.linear(x, self.weight, self.bias, precision=self.precision)
+        return linear(x, self.weight, self.bias, precision=self.precision)
+
+
+def embedding(indices: Any, weight: lg.Tensor, padding_idx: int | None = None) -> lg.Tensor:
+    """Row `padding_idx` gets no gradient."""
+    rows = weight[indices]
+    if padding_idx is None:
+        return rows
+    is_padding = lg.asarray(indices, device=weight.device) == padding_idx % weight.shape[0]
+    return lg.where(is_padding[..., None], lg.stop_gradient(rows), rows)
 
 
 class Embedding(Module):
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, device: Any = None, dtype: Any = lg.float32
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: Any = None,
+        dtype: Any = lg.float32,
     ) -> None:
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
         self.weight = random.normal((num_embeddings, embedding_dim), dtype=dtype, device=device)
+        if padding_idx is not None:
+            self.weight[padding_idx] = 0
 
     def forward(self, indices: lg.Tensor) -> lg.Tensor:
-        return self.weight[indices]
+        return embedding(indices, self.weight, self.padding_idx)
 
 
-class RMSNorm(Module):
-    """Over the last axis. If `centered`, the weight is stored less one, as in Gemma and Qwen3.5."""
-
-    def __init__(
-        self,
-        normalized_shape: int,
-        eps: float = 2.0**-23,
-        device: Any = None,
-        dtype: Any = lg.float32,
-        centered: bool = False,
-    ) -> None:
-        self.weight = lg.full(normalized_shape, 0.0 if centered else 1.0, dtype, device)
-        self.eps, self.centered = eps, centered
-
-    def forward(self, x: lg.Tensor) -> lg.Tensor:
-        weight = (
-            1 + self.weight.astype(lg.result_type(x, lg.float32)) if self.centered else self.weight
-        )
-        return functional.rms_norm(x, weight=weight, eps=self.eps)
+def dropout(
+    x: lg.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> lg.Tensor:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p should be from 0 to 1, got {p}")
+    if not training or p == 0:
+        return x
+    is_kept = random.uniform(x.shape, device=x.device) >= p
+    scale = 1 / (1 - p) if p < 1 else 0.0
+    return written(
+        like(wide(x) * lg.where(is_kept, lg.full_like(wide(x), scale), 0), x), x, inplace
+    )
 
 
-class CausalConv1d(Module):
-    """A depthwise convolution over the current and earlier steps of `[batch, time, channels]`."""
+def flatten(x: lg.Tensor, start_dim: int = 1, end_dim: int = -1) -> lg.Tensor:
+    first, last = (shapes.as_axis("Flatten", axis, x.ndim) for axis in (start_dim, end_dim))
+    if first > last:
+        raise ValueError(f"Flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
-    def __init__(
-        self,
-        channels: int,
-        kernel_size: int,
-        bias: bool = True,
-        device: Any = None,
-        dtype: Any = lg.float32,
-    ) -> None:
-        self.weight = _initial((channels, 1, kernel_size), kernel_size, device, dtype)
-        self.bias = _initial((channels,), kernel_size, device, dtype) if bias else None
 
-    def forward(
-        self, x: lg.Tensor, state: lg.Tensor | None = None, lengths: lg.Tensor | None = None
-    ) -> lg.Tensor:
-        return functional.causal_conv1d(x, self.weight[:, 0], self.bias, state, lengths=lengths)
+class Identity(Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """It can stand in for any layer's class."""
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+Dropout = layer_of("Dropout", dropout)
+Flatten = layer_of("Flatten", flatten)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -137,6 +138,12 @@ class Module(Watched):
             setattr(slot.module, slot.name, converted[id(slot.tensor)])
         return self
 
+    def pack(self) -> Self:
+        """Lay out the weights of linear and convolution layers for inference, as `lg.pack` does."""
+        for child in self.children():
+            child.pack()
+        return self
+
     def state_dict(self) -> dict[str, lg.Tensor]:
         """The parameters and persistent buffers themselves, not copies."""
         return {slot.key: slot.tensor for slot in self._slots() if slot.is_saved}
@@ -234,3 +241,31 @@ class Sequential(ModuleList):
         for layer in self:
             x = layer(x)
         return x
+
+
+def layer_of(name: str, function: Callable[..., lg.Tensor], inputs: int = 1) -> type[Module]:
+    """A layer that is made with a function's later arguments, and called with its first ones."""
+    later = list(inspect.signature(function).parameters.values())[inputs:]
+    signature = inspect.Signature([option for option in later if option.name != "training"])
+
+    class Layer(Module):
+        __signature__ = signature
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            try:
+                options = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{name}: {error}") from None
+            options.apply_defaults()
+            for key, value in options.arguments.items():
+                if isinstance(value, lg.Tensor):
+                    self.register_buffer(key, value)
+                else:
+                    setattr(self, key, value)
+
+        def forward(self, *tensors: Any) -> Any:
+            return function(*tensors, **{key.name: getattr(self, key.name) for key in later})
+
+    Layer.__name__ = Layer.__qualname__ = name
+    Layer.__module__, Layer.__doc__ = function.__module__, function.__doc__
+    return Layer

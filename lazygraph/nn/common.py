@@ -1,0 +1,47 @@
+"""What the layers' files share: working precision, initial weights, and sizes along each axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import lazygraph as lg
+
+from .. import random
+
+Sizes = int | Sequence[int]  # for all axes, or for each
+
+
+def wide(x: lg.Tensor) -> lg.Tensor:
+    """In float32 at least, so that a half type is rounded only once, by `like`."""
+    return x.astype(lg.result_type(x, lg.float32), copy=False)
+
+
+def like(result: lg.Tensor, x: lg.Tensor) -> lg.Tensor:
+    return result.astype(lg.result_type(x, 0.0), copy=False)
+
+
+def written(result: lg.Tensor, x: lg.Tensor, inplace: bool) -> lg.Tensor:
+    return x.assign(result) if inplace else result
+
+
+def initial(shape: tuple[int, ...], inputs: int, device: Any, dtype: Any) -> lg.Tensor:
+    """PyTorch's default. It is lazy, and so costs nothing if it is replaced."""
+    bound = inputs**-0.5 if inputs else 0.0
+    return random.uniform(shape, -bound, bound, dtype, device)
+
+
+def per_axis(name: str, label: str, sizes: Any, count: int, least: int = 1) -> tuple[int, ...]:
+    each = tuple(map(operator.index, sizes if np.iterable(sizes) else [sizes] * count))
+    if len(each) != count or min(each) < least:
+        raise ValueError(f"{name}: {label} should be {count} of {least} or more, got {sizes}")
+    return each
+
+
+def chosen(name: str, label: str, value: Any, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name}: {label} should be one of {', '.join(choices)}, got {value!r}")
+    return value
