@@ -150,6 +150,7 @@ from .tensor.real_functions import (
     tan,
 )
 from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from .tensor.saving import load, save
 from .tensor.scan import scan
 from .tensor.searching import count_nonzero, nonzero, searchsorted
 from .tensor.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
@@ -265,6 +266,7 @@ __all__ = [
     "less",
     "less_equal",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -313,6 +315,7 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save",
     "scan",
     "scatter_add",
     "searchsorted",
