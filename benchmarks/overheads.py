@@ -1,9 +1,11 @@
 """What lazygraph's own Python costs, on tensors so small that nothing else does."""
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import lazygraph as lg
@@ -47,8 +49,11 @@ def scanned(x):
 
 def import_seconds():
     code = "import time; t = time.perf_counter(); import lazygraph; print(time.perf_counter() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
-    return statistics.median(map(float, runs))
+    with tempfile.TemporaryDirectory() as folder:  # for the bytecode that pip would have written
+        settings = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        runs = [float(subprocess.check_output(command, env=settings)) for _ in range(6)]
+    return statistics.median(runs[1:])
 
 
 def overheads():

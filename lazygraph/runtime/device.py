@@ -21,6 +21,7 @@ from .cache import Recent
 from .interrupts import Uninterrupted
 
 T = TypeVar("T")
+_SMALL_BYTES = 1 << 16
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
 
 
@@ -125,12 +126,17 @@ class Device(ABC):
         return self.name
 
     def allocate(self, nbytes: int) -> Buffer:
-        with Uninterrupted():
-            return self.carve(nbytes)
+        """Work runs in the order it was queued, so memory can be reused as soon as it is freed."""
+        # A loop asks for what it has just freed, and next to a small buffer the free list is slow.
+        if self.released and nbytes <= _SMALL_BYTES and not settings.poison:
+            slab, offset, size = note = self.released.pop()
+            if size == nbytes and slab in self.slabs:
+                return Buffer(self, slab, offset, nbytes)
+            self.released.append(note)
+        with Uninterrupted():  # Ctrl-C would leave a free list torn
+            return self._carve(nbytes)
 
-    def carve(self, nbytes: int) -> Buffer:
-        """Allocate, for a caller that holds back Ctrl-C, which would leave a free list torn."""
-        # Work runs in the order it was queued, so memory can be reused as soon as it is freed.
+    def _carve(self, nbytes: int) -> Buffer:
         while self.released:
             slab, offset, size = self.released.pop()
             slab.free.give(offset, padded(size))

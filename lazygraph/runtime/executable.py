@@ -78,6 +78,9 @@ class Executable:
         self._written = {access.slot for access in accesses if access.writes} & self._word.keys()
         self._demands = [Demand() for _ in self.fresh]
         self._is_asynchronous = any(slot.device.is_asynchronous for _, slot in slots)
+        # One native call that leaves nothing to note cannot be torn by Ctrl-C.
+        is_plain = [isinstance(part, _Table) and not part.checks for part in self._parts]
+        self._is_atomic = is_plain == [True] and not self._is_asynchronous
 
     def _divide(self, order: Sequence[int]) -> Iterator[_Table | _Transfer | _Poison]:
         steps, slots = self.schedule.steps, self.schedule.slots
@@ -145,13 +148,15 @@ class Executable:
         self, given: Given, values: Mapping[Any, int], frame: Frame | None = None
     ) -> list[Buffer]:
         """Run on the frame's buffers and the given ones. Gives one for each slot in `fresh`."""
+        if self._is_atomic and not faults.alive and not faults.log:
+            return self._run(given, values, frame or self._frame)
         with Uninterrupted():
             return self._run(given, values, frame or self._frame)
 
     def _run(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
         words, made = frame.words, []
         for word, device, nbytes in self._allocations:
-            made.append(buffer := device.carve(nbytes))
+            made.append(buffer := device.allocate(nbytes))
             words[word] = buffer.address
         for slot, buffer in given:
             words[self._word[slot]] = buffer.address

@@ -18,6 +18,7 @@ from .pool_code import FIELD_WORDS, FIELDS, pool_source
 from .quotas import default_threads
 
 _MAX_THREADS = 1024
+_RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)  # which takes ints and bytes fastest
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
@@ -29,7 +30,7 @@ class Pool:
             )
         machine = Machine.host()
         library = load_native(machine, pool_source(machine.triple), "run", "serve")
-        self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(library["run"])
+        self._run = _RUN(library["run"])
         state = np.zeros((len(FIELDS), FIELD_WORDS), np.int64)
         self._fields, self._address = dict(zip(FIELDS, state)), state.ctypes.data
         self._fields["threads"][0] = self._threads = threads
@@ -51,12 +52,12 @@ class Pool:
     def run(self, table: np.ndarray, rows: int, errors: np.ndarray | None, scratch: int) -> None:
         if scratch > self._scratch_bytes:
             self._grow_scratch(scratch)
-        share = rows > 1 or bool(table[1] > 1)
+        share = rows > 1 or table.item(1) > 1
         if share and _HAS_AFFINITY and (core := self._libc.sched_getcpu()) != self._core:
             self._keep_workers_off(core)
         self._run(
             self._address,
-            table.ctypes.data,
+            table.tobytes(),  # quicker than asking for its address
             rows,
             0 if errors is None else errors.ctypes.data,
             share,

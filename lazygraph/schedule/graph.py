@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ..ir import integers
 from ..ir.dtypes import DType
-from ..ir.integers import Atom, Int, Variable
+from ..ir.integers import Atom, Expr, Int, Variable
 from ..ir.uop import EFFECTS, Op, UOp, targets
 from ..ir.view import Shape
 
@@ -40,26 +41,41 @@ class Renamer(dict[Variable, Variable]):
     """Numbers variables as it meets them, and forgets their names and values."""
 
     def __call__(self, value: Int) -> Int:
-        return value if isinstance(value, int) else integers.substitute(value, self._rename)
+        if isinstance(value, int):
+            return value
+        if len(value.terms) == 1 and not value.constant:  # most are a bare variable
+            ((atom, scale),) = value.terms.items()
+            if scale == 1 and (renamed := self._rename(atom)) is not None:
+                return renamed
+        return integers.substitute(value, self._rename)
 
-    def _rename(self, atom: Atom) -> Int | None:
+    def _rename(self, atom: Atom) -> Expr | None:
         if not isinstance(atom, Variable):
             return None
-        return self.setdefault(atom, Variable(f"v{len(self)}", atom.least, atom.greatest)).expr
+        following, expression = _numbered(len(self), atom.least, atom.greatest)
+        given = self.setdefault(atom, following)
+        return expression if given is following else given.expr
+
+
+@lru_cache(maxsize=1024)
+def _numbered(number: int, least: int, greatest: int) -> tuple[Variable, Expr]:
+    """Shared, so that keys are made of objects that know their hash and match by identity."""
+    variable = Variable(f"v{number}", least, greatest)
+    return variable, variable.expr
 
 
 def freeze(uops: Sequence[UOp], outputs: Set[UOp]) -> tuple[Graph, Renamer]:
-    number = {uop: at for at, uop in enumerate(uops)}
+    place = {uop: at for at, uop in enumerate(uops)}.__getitem__
     inside = {uop.reference for uop in uops}
     rename, nodes = Renamer(), []
     for uop in uops:
-        held = uop.op is not Op.BUFFER and (uop.holders > 0 or not uop.users <= inside)
+        op, arg, shape = uop.op, uop.arg, uop.shape
+        held = op is not Op.BUFFER and (uop.holders > 0 or not uop.users <= inside)
         role = Role.OUTPUT if uop in outputs else Role.HELD if held else Role.INNER
-        arg = uop.arg.map(rename) if uop.op in _WITH_INTEGERS else uop.arg
-        src = tuple([number[source] for source in uop.src])
-        nodes.append(
-            Node(uop.op, src, arg, tuple(map(rename, uop.shape)), uop.dtype, uop.device, role)
-        )
+        arg = arg.map(rename) if op in _WITH_INTEGERS else arg
+        shape = tuple(map(rename, shape)) if Expr in map(type, shape) else shape
+        fields = (op, tuple(map(place, uop.src)), arg, shape, uop.dtype, uop.device, role)
+        nodes.append(tuple.__new__(Node, fields))  # in half the constructor's time
     return tuple(nodes), rename
 
 

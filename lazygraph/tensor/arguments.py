@@ -22,6 +22,7 @@ from .storage import AnyStorage, Storage
 from .tensor import Packing, Tensor
 
 _LEAVES = (Tensor, Symbol, np.ndarray)
+_OWN_LEAVES = frozenset({Tensor, Symbol})
 
 
 def is_leaf(value: Any) -> bool:
@@ -29,6 +30,8 @@ def is_leaf(value: Any) -> bool:
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
+    if not kwargs and _OWN_LEAVES.issuperset(map(type, args)):  # the usual call needs no walk
+        return (list, None, (trees.LEAF,) * len(args)), [*args]
     leaves: list[Any] = []
     return trees.flatten((args, kwargs) if kwargs else [*args], is_leaf, leaves), leaves
 
@@ -97,7 +100,8 @@ class Arguments:
                 outlines.append(rename(leaf.expr))
                 continue
             storage, view = leaf._storage.use(), leaf._view
-            whole, nbytes = _extent(storage.state.shape, storage.state.dtype)
+            state = storage.state
+            whole, nbytes = _extent(state.shape, state.dtype)
             if (number := numbers.setdefault(storage, len(numbers))) == len(sizes):
                 self.storages.append(storage)
                 sizes.append(nbytes)
@@ -105,7 +109,8 @@ class Arguments:
                 if leaf._packing is None:
                     view = _movable(view, nbytes, leaf.dtype, leaf.device, len(rename))
                 view = view.map(rename)
-            outlines.append(Outline(number, view, leaf.dtype, leaf.device, leaf._packing))
+            fields = (number, view, leaf.dtype, leaf.device, leaf._packing)
+            outlines.append(tuple.__new__(Outline, fields))  # in half the constructor's time
         self.outlines = tuple(outlines)
         self.key = (self.structure, self.outlines, tuple(sizes), settings.device)
 

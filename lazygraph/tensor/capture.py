@@ -27,6 +27,8 @@ from .evaluate import Evaluation, evaluate
 from .storage import Argument, Storage, Trace, captured_moves, tracing
 from .tensor import Tensor
 
+_value_of = operator.attrgetter("value")
+
 
 @dataclass
 class _Traced:
@@ -157,6 +159,7 @@ class Capture:
         self._reached = set(trace.captured)
         self._aliases = [s if s in self._reached else None for s in arguments.storages]
         written = [at for at, s in enumerate(inputs) if s.version != trace.initial[s][1]]
+        self._writes = bool(written)
         self._written_arguments = [at for at in written if at < count]
         self._written_captured = [inputs[at] for at in written if at >= count]
 
@@ -187,20 +190,19 @@ class Capture:
         return True
 
     def replay(self, arguments: Arguments) -> Any:
+        """Every call comes this way, so it has plain loops: a comprehension costs a call."""
         storages = arguments.storages
         values = self._values(arguments) if self._traced or self._variables else {}
-        written = self._written_captured + [storages[at] for at in self._written_arguments]
         for storage in storages:
             if storage.state.op is not Op.BUFFER:
                 evaluate([storage.state for storage in storages])
-        for storage in written:
-            state = storage.state
-            if state.users or state.holders > 1:
-                storage.claim()
-            storage.version += 1
+        if self._writes:
+            self._claim(storages)
         if self._moves != captured_moves.count:
             self._rebind()
-        given = [(slot, storages[at].state.buffer) for slot, at in self._argument_slots]
+        given = []
+        for slot, at in self._argument_slots:
+            given.append((slot, storages[at].state.buffer))
         buffers = self._executable.run(given, values, self._frame)
 
         rename = None if self._is_static else _renamer(self._traced, arguments)
@@ -209,15 +211,25 @@ class Capture:
         for at, shape, dtype in self._outputs:
             if at not in states:
                 sizes = tuple(map(rename, shape)) if rename else shape
-                states[at] = UOp(Op.BUFFER, (), None, sizes, dtype, buffers[at].device)
-                states[at].buffer = buffers[at]
+                states[at] = state = UOp(Op.BUFFER, (), None, sizes, dtype, buffers[at].device)
+                state.buffer = buffers[at]
             storages.append(Storage(states[at]))
+        if self._structure is trees.LEAF:
+            return fill(self._results[0], storages, rename)
         leaves = [fill(result, storages, rename) for result in self._results]
         return trees.unflatten(self._structure, iter(leaves))
 
+    def _claim(self, arguments: list[Storage]) -> None:
+        """Make ready all that the replay overwrites."""
+        for storage in self._written_captured + [arguments[at] for at in self._written_arguments]:
+            state = storage.state
+            if state.users or state.holders > 1:
+                storage.claim()
+            storage.version += 1
+
     def _values(self, arguments: Arguments) -> dict[Variable, int]:
         """The plan's run-time integers, once they have passed the checks that the trace made."""
-        values = _Values(zip(self._traced, [variable.value for variable in arguments.variables]))
+        values = _Values(zip(self._traced, map(_value_of, arguments.variables)))
         for margin, message in self._margins.items():
             if integers.evaluate(margin, values) < 0:
                 raise IndexError(message)

@@ -52,7 +52,9 @@ class Names:
         self._seen = self._values()
 
     def _values(self) -> list[Any]:
-        found = [scope.get(name, _UNBOUND) for scope, name in self._globals]
+        found = []
+        for scope, name in self._globals:
+            found.append(scope.get(name, _UNBOUND))
         for cell, _ in self._cells:
             try:
                 found.append(cell.cell_contents)
@@ -62,6 +64,8 @@ class Names:
 
     def rebound(self) -> str | None:
         """A name that has been rebound since this was last asked, if there is one."""
+        if not self._seen:
+            return None
         old, self._seen = self._seen, self._values()
         if all(map(operator.is_, old, self._seen)):
             return None
