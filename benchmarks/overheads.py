@@ -33,7 +33,6 @@ def ten_operations(x, y):
     return (a - b) * y + x * 3
 
 
-@lg.kernel
 def decay_scan(out, x):
     rows = lang.tile(x.shape[0], 64)
     total = lang.carry(0.0, rows)
@@ -42,8 +41,8 @@ def decay_scan(out, x):
         out[rows, t] = total
 
 
-def scanned(x):
-    decay_scan(out := lg.empty_like(x), x)
+def scanned(kernel, x):
+    kernel(out := lg.empty_like(x), x)
     return out.realize()
 
 
@@ -70,7 +69,9 @@ def overheads():
     yield "recording an operation", microseconds(ten_operations, x, y, calls=20) / OPERATIONS
     evaluated = microseconds(lambda: ten_operations(x, y).realize(), calls=20)
     yield f"recording and evaluating {OPERATIONS} operations", evaluated
-    yield "calling and evaluating a custom kernel", microseconds(scanned, cache, calls=20)
+    for pure in (False, True):
+        called = microseconds(scanned, lg.kernel(decay_scan, pure=pure), cache, calls=20)
+        yield f"calling and evaluating a kernel, {pure=}", called
     yield "reading a scalar", microseconds(x[0].realize().item)
 
 

@@ -520,3 +520,27 @@ def test_the_manuals_examples_run(device):
     x, out = small_integers(0, (16, 5)), lg.empty((16, 16))
     names["gram"](out, lg.asarray(x))
     np.testing.assert_allclose(out, np.tanh(x) @ np.tanh(x).T, atol=1e-5)
+
+
+def test_a_pure_kernel_is_traced_once_for_each_kind_of_call():
+    traced = []
+
+    @lg.kernel(pure=True)
+    def scale(out, x, factor):
+        traced.append(factor)
+        i = lang.tile(x.shape[0], 8)
+        out[i] = x[i] * factor
+
+    def scaled(x, factor):
+        scale(out := lg.empty(x.shape), x, factor)
+        return out.numpy().tobytes()
+
+    host = np.arange(1, 9, dtype=np.float32)
+    x = lg.asarray(host)
+    for _ in range(2):
+        for part in (slice(4), slice(4, 8), slice(None, None, 2)):
+            for factor in (0.0, -0.0, 3.0):
+                assert scaled(x[part], factor) == (host[part] * np.float32(factor)).tobytes()
+        for value in (2, 5):
+            assert scaled(x, bound(value, 9)) == (host * value).tobytes()
+    assert len(traced) == 11

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+import math
+from functools import cache, lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -93,6 +94,13 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 
 def to_bits(value: Number, dtype: DType) -> int:
     """A value's bit pattern. Constants are kept so, to tell -0.0 from 0.0 and match NaN to NaN."""
+    if value == 0 and math.copysign(1, value) < 0:  # the cache would take it for 0.0
+        return _bits.__wrapped__(value, dtype)
+    return _bits(value, dtype)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _bits(value: Number, dtype: DType) -> int:
     if dtype == bfloat16:
         value = float(value)  # ml_dtypes takes no int past 64 bits
     with np.errstate(over="ignore"):

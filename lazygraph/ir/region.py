@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ class Region(NamedTuple):
         return Region(least(address) * itemsize, tuple(runs))
 
     @staticmethod
+    @lru_cache(maxsize=4096)
     def of(view: View, itemsize: int) -> Region:
         if capacity(view.shape) == 0:
             return Region.whole(0)

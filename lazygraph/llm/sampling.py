@@ -109,7 +109,7 @@ def _threshold(
     return low[0]
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def narrow(
     low: Any,
     totals: Any,
@@ -142,13 +142,13 @@ def narrow(
     totals[block, way] = total
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def block_totals(totals: Any, weights: Any) -> None:
     at = lang.tile(weights.shape[0], _DRAW_BLOCK)
     totals[at.start // _DRAW_BLOCK] = lang.sum(weights[at], at)
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def draw_token(token: Any, totals: Any, weights: Any, outer: Any, inner: Any) -> None:
     """First a block of tokens by its total, and then one of them."""
 

@@ -12,7 +12,7 @@ from ..ir.scalar import Math, identity
 from ..lang import functions, values
 from . import creation, elementwise, manipulation, padding, reductions, shapes, writing
 from .custom import custom_gradient
-from .kernel import pure_kernel
+from .kernel import kernel
 from .tensor import Tensor
 
 _SHORT = 256  # elements: rows with fewer share a task
@@ -26,7 +26,7 @@ class _Blocks(NamedTuple):
     step: int  # how many of them it takes at once
 
 
-@pure_kernel
+@kernel(pure=True)
 def accumulate(out: Any, x: Any, op: Math, blocks: _Blocks, earlier: Any = None) -> None:
     """Scan the last axis. `earlier` has the running total at the end of each chunk."""
     *outer, height, size = x.shape

@@ -7,7 +7,8 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations, product
-from typing import Any
+from typing import Any, overload
+from weakref import WeakKeyDictionary
 
 from ..errors import KernelError
 from ..ir import dtypes, integers
@@ -24,14 +25,24 @@ from .evaluate import lock
 from .storage import apply_effect, tracing
 from .tensor import Tensor
 
-_traces: dict[Callable[..., None], Recent[tuple[Program, tuple[int, ...]]]] = {}
+Function = Callable[..., None]
+_traces: WeakKeyDictionary[Function, Recent[tuple[Program, tuple[int, ...]]]] = WeakKeyDictionary()
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
+@overload
+def kernel(function: Function, *, pure: bool = False) -> Function: ...
+@overload
+def kernel(*, pure: bool = False) -> Callable[[Function], Function]: ...
+def kernel(function: Function | None = None, *, pure: bool = False) -> Any:
     """Make a function of the tile language callable on tensors, which it writes in place, lazily.
 
     Tensors arrive as references and bound variables as indices. Other arguments arrive as they are.
+    `pure` promises that its Python depends on nothing else, so that its traces can be kept.
     """
+    if function is None:
+        return functools.partial(kernel, pure=pure)
+    if pure:
+        _traces[function] = Recent(64)
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -43,17 +54,11 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
-def pure_kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """A kernel whose Python reads nothing but its arguments, so that its traces can be kept."""
-    _traces[function] = Recent(64)
-    return kernel(function)
-
-
 class Launch:
     """One call of a kernel, which has no effect until it is recorded."""
 
     def __init__(
-        self, function: Callable[..., None], signature: inspect.Signature, arguments: dict[str, Any]
+        self, function: Function, signature: inspect.Signature, arguments: dict[str, Any]
     ) -> None:
         self.function, self.signature, self.arguments = function, signature, arguments
         self.name = function.__name__
@@ -73,7 +78,7 @@ class Launch:
         structure = trees.flatten(self.arguments, lambda x: isinstance(x, Tensor | Symbol), leaves)
         numbers = [x.expr for x in leaves if isinstance(x, Symbol)]
         views = [(x._view, x.dtype) for x in self.tensors.values()]
-        key = (self.device, structure, *map(type, leaves), *numbers, *views)
+        key = (self.device.target, structure, *map(type, leaves), *numbers, *views)
         return _traces[self.function].get(key, self._trace)
 
     def _trace(self) -> tuple[Program, tuple[int, ...]]:

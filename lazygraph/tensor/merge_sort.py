@@ -14,7 +14,7 @@ from ..ir import dtypes, integers
 from ..ir.symbol import variable
 from . import creation
 from .grids import unravel
-from .kernel import pure_kernel
+from .kernel import kernel
 from .tensor import Tensor
 
 LAST = dtypes.limits(dtypes.int64)[1]  # comes after every word
@@ -35,7 +35,7 @@ def sorted_words(words: Tensor) -> Tensor:
     return result
 
 
-@pure_kernel
+@kernel(pure=True)
 def sort_runs(out: Any, words: Any) -> None:
     """A word's place in its run is the number of smaller words there."""
     *rows, size = words.shape
@@ -47,7 +47,7 @@ def sort_runs(out: Any, words: Any) -> None:
     out[(*row, run.start + place)] = own
 
 
-@pure_kernel
+@kernel(pure=True)
 def merge_runs(out: Any, words: Any, width: Any, bits: Any) -> None:
     """Merge pairs of runs of this width, which has so many bits. Every pass has one program."""
     *rows, size = words.shape

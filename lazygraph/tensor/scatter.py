@@ -15,7 +15,7 @@ from ..ir import dtypes, integers
 from . import creation, elementwise, manipulation, padding, searching, sorting
 from .custom import custom_gradient
 from .grids import unravel
-from .kernel import pure_kernel
+from .kernel import kernel
 from .tensor import Tensor
 
 _BLOCK = 1024  # elements of one task
@@ -97,7 +97,7 @@ def _rows(count: Any, target: Any, indices: list[Any]) -> Any:
     return lang.tile(count, _BLOCK // width) if width <= _BLOCK // 2 else lang.task(count)
 
 
-@pure_kernel
+@kernel(pure=True)
 def in_order(
     target: Any, indices: list[Any], rows: Any, add: bool, distinct: bool, block: int
 ) -> None:
@@ -109,7 +109,7 @@ def in_order(
         target[place] = target[place] + value if add else value
 
 
-@pure_kernel
+@kernel(pure=True)
 def by_destination(target: Any, indices: list[Any], rows: Any, add: bool, groups: _Groups) -> None:
     picked = indices[0].shape
     first = _rows(math.prod(picked), target, indices)

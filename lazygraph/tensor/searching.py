@@ -11,7 +11,7 @@ from .. import lang
 from ..ir import dtypes, integers
 from . import creation, elementwise, host, manipulation, reductions
 from .grids import unravel
-from .kernel import pure_kernel
+from .kernel import kernel
 from .tensor import Tensor
 
 
@@ -47,7 +47,7 @@ def _precedes(a: Any, b: Any) -> Any:
     return (a < b) | ((b != b) & (a == a))
 
 
-@pure_kernel
+@kernel(pure=True)
 def bisect(out: Any, ordered: Any, wanted: Any, passes_equals: bool) -> None:
     """Find each answer's bits, from the highest down."""
     number = lang.tile(math.prod(wanted.shape), 256)
