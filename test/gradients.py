@@ -27,11 +27,11 @@ def differences(function, arrays, step=1e-6):
     return gradients
 
 
-def check_gradient(function, *arrays, tolerance=1e-6):
+def check_gradient(function, *arrays, tolerance=1e-6, wrap=lg.jit):
     def scalar(*tensors):
         return weighed(function(*tensors))
 
-    compiled = lg.jit(scalar)
+    compiled = wrap(scalar)
     expected = differences(lambda *moved: compiled(*map(lg.asarray, moved)), arrays)
     found = lg.grad(scalar, range(len(arrays)))(*map(lg.asarray, arrays))
     lg.realize(*found)

@@ -14,7 +14,7 @@ def vector(*values):
     return lg.asarray(values, lg.float32)
 
 
-def test_containers_argnums_and_aux(device):
+def test_containers_argnums_and_aux():
     @dataclass
     class Pair:
         left: lg.Tensor
@@ -34,13 +34,13 @@ def test_containers_argnums_and_aux(device):
     assert (gradient.item(), aux["note"].item()) == (19, 3)
 
 
-def test_other_names_of_an_argument_are_constants(device):
+def test_other_names_of_an_argument_are_constants():
     x = vector(1, 2).realize()
     earlier = x * x
     assert lg.grad(lambda a, b: (a * a * b * x * earlier).sum())(x, x).tolist() == [2, 64]
 
 
-def test_levels_are_not_confused(device):
+def test_levels_are_not_confused():
     def outer(x):
         return x * lg.grad(lambda y: x + y)(x)
 
@@ -48,7 +48,7 @@ def test_levels_are_not_confused(device):
     assert lg.grad(lg.grad(lg.grad(lambda x: x**4)))(2.0).item() == 48
 
 
-def test_gradients_have_storage_of_their_own(device):
+def test_gradients_have_storage_of_their_own():
     first, second = lg.grad(lambda a, b: (a + b).sum(), (0, 1))(vector(1, 2), vector(3, 4))
     first += 1
     assert (first.tolist(), second.tolist()) == ([2, 2], [1, 1])
@@ -88,7 +88,7 @@ def test_a_module_is_trained_and_its_buffer_written_once(device, wrap):
         assert (model.weight.tolist(), model.calls.item()) == (weight.tolist(), calls)
 
 
-def test_what_was_made_of_parameters_before_is_constant(device):
+def test_what_was_made_of_parameters_before_is_constant():
     model = Tied()
     target = model.weight * model.weight  # still lazy, and the very node that the loss would make
     gradients = lg.grad(lambda m: (m.weight * m.weight * target).sum())(model)
@@ -115,7 +115,7 @@ def test_a_cache_is_written_once_and_differentiated_through(device, wrap):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lg.jit])
-def test_writes_to_arguments_reach_the_caller(device, wrap):
+def test_writes_to_arguments_reach_the_caller(wrap):
     def loss(x):
         x *= x
         return x.sum()
@@ -138,7 +138,7 @@ def test_a_write_that_another_name_would_see_is_refused():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lg.checkpoint])
-def test_random_numbers_are_drawn_once(device, wrap):
+def test_random_numbers_are_drawn_once(wrap):
     lg.random.seed(1)
     first, second = lg.random.uniform(4).tolist(), lg.random.uniform(4).tolist()
     lg.random.seed(1)
@@ -147,7 +147,7 @@ def test_random_numbers_are_drawn_once(device, wrap):
     assert lg.random.uniform(4).tolist() == second
 
 
-def test_evaluating_does_not_cut_the_gradient(device):
+def test_evaluating_does_not_cut_the_gradient():
     count, seen = lg.zeros(2).realize(), []
 
     def loss(x):
@@ -164,7 +164,7 @@ def test_evaluating_does_not_cut_the_gradient(device):
     assert count.tolist() == [5, 0]
 
 
-def test_jit_inside_and_outside(device):
+def test_jit_inside_and_outside():
     cube = lg.jit(lambda x: (x**3).sum())
     assert cube(vector(1, 2)).item() == 9
     second = lg.jit(lg.grad(lambda x: lg.jit(lg.grad(cube))(x).sum()))
@@ -173,7 +173,7 @@ def test_jit_inside_and_outside(device):
     assert second.captures == 1
 
 
-def test_stop_gradient(device):
+def test_stop_gradient():
     def loss(x):
         return (x * lg.stop_gradient({"y": x * x})["y"]).sum()
 
@@ -214,12 +214,12 @@ def cubed(x):
     return plain_cube(x)
 
 
-def test_a_kernel_with_a_gradient(device):
+def test_a_kernel_with_a_gradient():
     check_second_order(lambda x: cubed(lg.sin(x)[1:]), normal(4))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, lg.jit])
-def test_a_kernel_that_writes_in_place(device, wrap):
+def test_a_kernel_that_writes_in_place(wrap):
     into = lg.custom_gradient(lambda g, _, out, x: (None, g * 3 * x * x))(
         lambda out, x: cube(out, x) or out
     )
@@ -236,7 +236,7 @@ def test_a_kernel_that_writes_in_place(device, wrap):
     assert state.tolist() == [1, 64, 1, 4]
 
 
-def test_a_rule_for_several_results(device):
+def test_a_rule_for_several_results():
     def gradient(cotangents, results, pair, scale):
         return {
             "b": cotangents[0] * pair["a"],
@@ -298,7 +298,7 @@ def test_bad_arguments():
         lg.grad(lg.sum)({"name": "x"})
 
 
-def test_checkpoint_changes_no_derivative(device):
+def test_checkpoint_changes_no_derivative():
     def block(x, w):
         y = lg.tanh(x @ w)
         y[0] *= cubed(y[1])

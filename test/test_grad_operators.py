@@ -9,7 +9,7 @@ from lazygraph.nn.functional import gated_delta_rule
 from lazygraph.nn.functional import scaled_dot_product_attention as attention
 
 
-def test_attention_with_every_option(device):
+def test_attention_with_every_option():
     def function(q, k, v, bias):
         lengths, offset = lg.asarray([4, 2]), lg.asarray([1, -1])  # one query sees nothing
         options = {"is_causal": True, "enable_gqa": True, "scale": 0.7}
@@ -17,8 +17,7 @@ def test_attention_with_every_option(device):
 
     arrays = normal(2, 2, 3, 2), normal(2, 1, 4, 2), normal(2, 1, 4, 3), normal(2, 3, 4)
     check_gradient(function, *arrays)
-    if device == "cpu":
-        check_second_order(function, *arrays)
+    check_second_order(function, *arrays)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def test_attention_over_many_blocks(device, causal, precision, tolerance):
         np.testing.assert_allclose(gradient.numpy(), x.grad.numpy(), atol=tolerance)
 
 
-def test_attention_ignores_what_lies_past_the_lengths(device):
+def test_attention_ignores_what_lies_past_the_lengths():
     q, cache = lg.asarray(normal(1, 1, 2, 2)), lg.asarray(normal(1, 1, 4, 2))
     cache[:, :, 3:] = lg.nan
     lengths = lg.asarray([3])
@@ -58,28 +57,28 @@ def test_attention_keeps_no_scores():
     assert lg.plan(gradient).peak_bytes < 10 * q.nbytes
 
 
-def delta_inputs(batch, time, size, decay_shape):
+def delta_inputs(batch, time, size, width, decay_shape):
     keys = (normal(batch, time, 1, size, seed=seed) / size**0.5 for seed in (0, 1))
     g, beta = -abs(normal(batch, time, *decay_shape)), abs(normal(batch, time, 2, seed=1)) / 3
-    return *keys, normal(batch, time, 2, size + 1), g, beta, normal(batch, 2, size, size + 1)
+    return *keys, normal(batch, time, 2, width), g, beta, normal(batch, 2, size, width)
 
 
 @pytest.mark.parametrize("decay_shape", [(2,), (2, 2)])
-def test_delta_rule(device, decay_shape):
+def test_delta_rule(decay_shape):
     def function(*inputs):
         options = {"lengths": lg.asarray([3, 2]), "normalize": True} if decay_shape[1:] else {}
         return gated_delta_rule(*inputs, **options), inputs[-1]
 
-    check_gradient(function, *delta_inputs(2, 3, 2, decay_shape))
-    if device == "cpu":
-        check_second_order(function, *delta_inputs(2, 3, 2, decay_shape))
+    check_gradient(function, *delta_inputs(2, 3, 2, 3, decay_shape))
+    check_second_order(function, *delta_inputs(2, 3, 2, 3, decay_shape))
 
 
 def test_delta_rule_over_many_tokens(device):
     torch = pytest.importorskip("torch")
-    arrays, g = delta_inputs(1, 300, 80, (2,))[:5], normal(1, 300, 2, 81, seed=5)
+    size = 80 if device == "cpu" else 16  # more than one task's share of the state
+    arrays, g = delta_inputs(1, 300, size, size, (2,))[:5], normal(1, 300, 2, size, seed=5)
     given = q, k, v, log_decay, beta = [torch.tensor(x, requires_grad=True) for x in arrays]
-    state, loss = torch.zeros(1, 2, 80, 81, dtype=torch.float64), 0
+    state, loss = torch.zeros(1, 2, size, size, dtype=torch.float64), 0
     for t in range(300):
         state = state * log_decay[:, t, :, None, None].exp()
         error = (v[:, t, :, None] - k[:, t, :, None] @ state) * beta[:, t, :, None, None]
@@ -101,11 +100,10 @@ def recurrent(h, xs, w, reverse=False):
     return lg.scan(step, h, xs, reverse=reverse)
 
 
-def test_scan(device):
+def test_scan():
     arrays = normal(1, 2), normal(7, 1, 2), normal(2, 2)
     check_gradient(lambda *inputs: recurrent(*inputs, reverse=True), *arrays)
-    if device == "cpu":
-        check_second_order(recurrent, *arrays)
+    check_second_order(recurrent, *arrays)
 
 
 def test_a_longer_scan_needs_no_more_kernels_compiled():

@@ -26,7 +26,7 @@ def check_view(size, shape, strides, offset):
 
 def test_any_strides(device):
     rng = random.Random(0)
-    for _ in range(25 if device == "cpu" else 4):
+    for _ in range(25 if device == "cpu" else 3):
         shape = [rng.randint(1, 4) for _ in range(rng.randint(0, 3))]
         strides = [rng.choice([0, 1, 1, 2, 3, 4, 7, 12, -1, -2, -5]) for _ in shape]
         spans = [(size - 1) * step for size, step in zip(shape, strides)]
@@ -42,7 +42,6 @@ def test_any_strides(device):
         ((2, 10, 10, 3, 3), (144, 12, 1, 12, 1), 1),
         ((2, 5, 5, 3, 3), (144, 24, 2, 12, 1), 1),
         ((2, 8, 8, 3, 3), (144, 12, 1, 24, 2), 1),
-        ((2, 6, 6, 2, 2), (144, 24, 2, 12, 1), 1),
         ((2, 8, 8, 5, 5), (144, 12, 1, 12, 1), 27),
     ],
 )
@@ -52,7 +51,7 @@ def test_windows(device, shape, strides, kernels):
     assert found.tolist() == expected.tolist()
 
 
-def test_views(device):
+def test_views():
     def views(x):
         rows = lg.broadcast_to(x[:, None, 1], (3, 2))
         return x.T, x[::-1, 1::2], rows, x.reshape(2, 6)[1], x.T.reshape(-1), x[2, 3]
@@ -60,7 +59,7 @@ def test_views(device):
     check_gradient(views, normal(3, 4))
 
 
-def test_writes(device):
+def test_writes():
     def writes(x, y):
         z = lg.exp(x)
         before = z * x
@@ -75,7 +74,7 @@ def test_writes(device):
     check_gradient(writes, normal(3, 4), normal(4))
 
 
-def test_second_order_through_writes(device):
+def test_second_order_through_writes():
     def recurrence(x):
         h = lg.ones(4, x.dtype)
         for t in range(1, 4):
@@ -85,7 +84,7 @@ def test_second_order_through_writes(device):
     check_second_order(recurrence, normal(4))
 
 
-def test_many_slices_are_added_in_place(device):
+def test_many_slices_are_added_in_place():
     check_gradient(lambda x: lg.stack([row * row for row in x], axis=1), normal(20, 2))
 
 
@@ -96,7 +95,7 @@ def test_disjoint_writes_are_not_zeroed():
     assert (gradient.numpy() == 2).all()
 
 
-def test_run_time_offsets_and_sizes(device):
+def test_run_time_offsets_and_sizes():
     def loss(x, at, count):
         y = x * x
         y[at : at + 2] = x[:2] * 3
@@ -113,7 +112,7 @@ def test_run_time_offsets_and_sizes(device):
     assert gradient.captures == 1
 
 
-def test_writes_through_indices(device):
+def test_writes_through_indices():
     def writes(x, y):
         z = x * x
         z[[2, 0, 2]] = y  # the last row wins

@@ -28,7 +28,7 @@ def check_loop(function, arrays, axes):
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (2, None, None), (None, 1, None), (None, None, 1)])
-def test_every_primitive(device, axes):
+def test_every_primitive(axes):
     def function(x, w, at):
         joined = lg.concat([x[::-1, 1:], w.T], axis=1).contiguous().to_device("cpu")
         scaled = x * w.sum() + x.max(0) / x[1, 1]
@@ -41,7 +41,7 @@ def test_every_primitive(device, axes):
     check_loop(function, list(map(batch, arrays, axes)), axes)
 
 
-def test_writes(device):
+def test_writes():
     def function(x, y, shared):
         local = lg.arange(4.0, dtype=x.dtype).contiguous()
         before = local * x
@@ -64,7 +64,7 @@ def test_kernels(device):
     check_loop(function, [normal(2, 3, 2), np.array([[0, 2], [1, 1]])], (0, 0))
 
 
-def test_attention_and_scan(device):
+def test_attention_and_scan():
     def function(q, k):
         last, _ = lg.scan(lambda h, x: (lg.tanh(h + x), None), q[0, 0, 0], q[0, 0])
         return functional.scaled_dot_product_attention(q, k, k, is_causal=True), last
@@ -85,6 +85,18 @@ def doubled(out, x):
     lang.native(out, x, reads=[x], writes=[out], llvm=llvm, opencl=opencl)
 
 
+def test_quantised_weights():
+    weight = lg.quantize(normal(32, 64).astype(np.float32), "q8_0")
+    x = lg.asarray(normal(3, 2, 64), lg.float32)
+
+    def product(x):
+        return lg.matmul(x, weight.T, precision="int8")
+
+    np.testing.assert_allclose(lg.vmap(product)(x).numpy(), product(x).numpy(), atol=1e-4)
+    gradient = lg.grad(lambda x: lg.vmap(product)(x).sum())(x)  # straight through the rounding
+    np.testing.assert_allclose(gradient[1, 1].numpy(), weight.numpy().sum(0), atol=1e-4)
+
+
 def test_hand_written_kernels(device):
     def function(x):
         out = lg.ones_like(x)
@@ -94,7 +106,7 @@ def test_hand_written_kernels(device):
     check_loop(function, [normal(3, 2)], (0,))
 
 
-def test_axes_follow_containers(device):
+def test_axes_follow_containers():
     def function(tree, scale, *, shift):
         return {"sum": tree["a"] * scale + tree["b"][0] + shift, "same": tree["b"][0]}
 
@@ -105,7 +117,7 @@ def test_axes_follow_containers(device):
     assert result["same"].tolist() == b.tolist()
 
 
-def test_nested_and_under_jit(device):
+def test_nested_and_under_jit():
     outer = lg.jit(lg.vmap(lg.vmap(lg.jit(lambda a, b: a * b), (None, 0)), (0, None)))
     for count in (3, 2, 0):
         a, b = normal(4, seed=count), normal(3)
@@ -115,7 +127,7 @@ def test_nested_and_under_jit(device):
     assert lg.vmap(plain_cube)(lg.ones((0, 2))).shape == (0, 2)
 
 
-def test_gradients_for_each_example(device):
+def test_gradients_for_each_example():
     model, x = nn.Linear(2, 1), normal(3, 2).astype(np.float32)
     gradients = lg.jit(lg.vmap(lg.grad(lambda m, x: m(x).sum() ** 2), (None, 0)))(model, x)
     twice = 2 * model(lg.asarray(x)).numpy()
@@ -123,7 +135,7 @@ def test_gradients_for_each_example(device):
     np.testing.assert_allclose(gradients["weight"].numpy()[:, 0], twice * x, rtol=1e-5)
 
 
-def test_a_stack_of_modules(device):
+def test_a_stack_of_modules():
     model = nn.Module()
     model.weight = lg.asarray([[1.0, 2.0], [3.0, 4.0]])
     ensemble = lg.vmap(lambda m, x: m.weight @ x, (0, None))
@@ -132,7 +144,7 @@ def test_a_stack_of_modules(device):
     assert gradients["weight"].tolist() == [[6, 6], [14, 14]]
 
 
-def test_stated_gradients_survive(device):
+def test_stated_gradients_survive():
     def function(x, w):
         y = lg.checkpoint(lambda x: cubed(x * w) + cubed(w))(x)
         y[0] *= w[1]
@@ -144,7 +156,7 @@ def test_stated_gradients_survive(device):
     assert lg.grad(lambda x: stopped(x).sum())(lg.asarray([2.0, 3.0])).tolist() == [2, 3]
 
 
-def test_each_example_draws_its_own_numbers(device):
+def test_each_example_draws_its_own_numbers():
     lg.random.seed(2)
     expected, after = lg.random.uniform((2, 3, 4)).tolist(), lg.random.uniform(2).tolist()
     lg.random.seed(2)

@@ -12,6 +12,7 @@ from ..ir.quantization import BLOCK, Encoding, Format
 from ..ir.uop import Op, UOp
 from ..ir.view import View
 from . import creation, elementwise, manipulation, shapes
+from .custom import custom_gradient
 from .evaluate import lock
 from .tensor import Tensor
 
@@ -44,6 +45,7 @@ def _quantized_format(matrix: Tensor) -> Format | None:
     return node.arg.format if isinstance(depth, int) and depth % BLOCK == 0 else None
 
 
+@custom_gradient(lambda g, *_: g)
 def _rounded(x: Tensor, format: Format) -> Tensor:
     shape = x._view.shape
     encoding = Encoding(format, tuple(map(greatest, shape)), panel=1)

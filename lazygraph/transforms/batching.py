@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..ir import dtypes
 from ..ir.integers import Int, greatest
@@ -95,6 +96,11 @@ def _gather(batcher: Batcher, node: UOp) -> UOp:
     return batcher.like(node, (batcher.either(table), *indices))
 
 
+def _encode(batcher: Batcher, node: UOp) -> UOp:
+    encoding = replace(node.arg, shape=(greatest(batcher.size), *node.arg.shape))
+    return node.like((batcher.whole(node.src[0]),), encoding, (encoding.nbytes,))
+
+
 def _store(batcher: Batcher, node: UOp) -> UOp:
     state, value = node.src
     view = batcher.view(node.arg, state, value.dtype)
@@ -170,6 +176,8 @@ RULES: dict[Op, Callable[[Batcher, UOp], UOp]] = {
     ),
     Op.CONCAT: lambda batcher, node: _plain(batcher, node, node.arg + 1),
     Op.GATHER: _gather,
+    Op.ENCODE: _encode,
+    Op.DECODE: lambda batcher, node: _plain(batcher, node, batcher.made[node.src[0]].arg),
     Op.STORE: _store,
     Op.CALL: _call,
     Op.ORDER: _order,
