@@ -1,4 +1,4 @@
-"""Every public function has a gradient that matches finite differences, or is known to have none."""
+"""Each public function has a gradient that matches finite differences, or is known to have none."""
 
 import numpy as np
 import pytest
@@ -27,8 +27,7 @@ GROUPS = {
     "powers": unary("exp exp2 expm1 log1p square reciprocal negative positive abs real conj erf")
     | {n: lambda x, y, n=n: getattr(lg, n)(abs(x)) for n in ("log", "log2", "log10", "sqrt")},
     "circular": unary("sin cos tan asin acos atan"),
-    "hyperbolic": unary("sinh cosh tanh asinh atanh")
-    | {"acosh": lambda x, y: lg.acosh(x + 2)},
+    "hyperbolic": unary("sinh cosh tanh asinh atanh") | {"acosh": lambda x, y: lg.acosh(x + 2)},
     "steps": unary("floor ceil trunc round sign imag"),
     "pairs": binary(
         "add subtract multiply divide remainder floor_divide maximum minimum atan2 hypot "
@@ -59,7 +58,7 @@ GROUPS = {
         "split": lambda x, y: lg.split(y, [1], 1),
         "meshgrid": lambda x, y: lg.meshgrid(x[0], y[:, 0]),
     },
-    "copies": unary("asarray tril triu")
+    "copies": unary("asarray from_dlpack tril triu")
     | {
         "astype": lambda x, y: lg.astype(x, lg.float64),
         "concat": lambda x, y: lg.concat([x, y[:1]]),
@@ -102,7 +101,6 @@ WITHOUT_GRADIENT = """
 # These take their elements through the host, so `grad` refuses them.
 REFUSED = {
     "quantize": lambda x: lg.quantize(lg.tile(x, (1, 32)), "q8_0"),
-    "from_dlpack": lg.from_dlpack,
     "linspace": lambda x: lg.linspace(x[0, 0], x[0, 1], 3),
 }
 
@@ -161,7 +159,14 @@ def test_ties_share_the_gradient():
     assert gradient.tolist() == [5, 0.5, 0.5, 10]
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_no_silent_zero(name):
-    with pytest.raises((lg.TraceError, TypeError, BufferError), match="grad"):
-        lg.grad(lambda x: REFUSED[name](x).sum())(lg.ones((2, 3)))
+@pytest.mark.parametrize(
+    "detour",
+    [*REFUSED.values(), np.from_dlpack, np.cbrt, np.linalg.norm, lambda x: [x[0, 0], x[0, 1]]],
+)
+def test_no_silent_zero_by_way_of_the_host(detour):
+    def loss(x, cut):
+        return (lg.asarray(detour(cut(x * 2))).sum() * 0 + x).sum()
+
+    with pytest.raises(lg.TraceError, match="no gradient follows"):
+        lg.grad(loss)(lg.ones((2, 3)), lambda x: x)
+    assert lg.grad(loss)(lg.ones((2, 3)), lg.stop_gradient).sum().item() == 6

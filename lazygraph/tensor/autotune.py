@@ -101,7 +101,7 @@ def _time(launch: Launch, program: Program) -> float:
     """The seconds of one run, which leaves the real arguments as they are."""
     storages = {name: x._storage.use() for name, x in launch.tensors.items()}
     written = {storage for at, storage in enumerate(storages.values()) if at in program.written}
-    is_traced = tracing.trace is not None
+    is_traced = tracing.is_active
 
     @functools.cache  # arguments that share a storage share its stand-in
     def stand_in(storage: Storage) -> Storage:

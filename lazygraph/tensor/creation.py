@@ -200,9 +200,10 @@ def linspace(
     device: Any = None,
 ) -> Tensor:
     (count,), dtype = shapes.as_shape("linspace", [num]), _or_default(dtype, float)
+    start, stop = float(np.asarray(start)), float(np.asarray(stop))
     with np.errstate(all="ignore"):
         return asarray(
-            np.linspace(float(start), float(stop), wrap(count), endpoint, dtype=dtype),
+            np.linspace(start, stop, wrap(count), endpoint, dtype=dtype),
             device=device,
         )
 

@@ -62,7 +62,7 @@ def _record(function: Callable[..., R], gradient: Callable[..., Any], arguments:
     name = getattr(function, "__name__", type(function).__name__)
     structure, given = split(arguments)
     inputs = tuple(tensor._value() for tensor in given)
-    with recording(order=-derivative_order()) as record:  # nothing in it is differentiated
+    with recording(lambda _: []) as record:  # nothing in it is differentiated
         forget_shared()  # so that every older node which the function uses is one that it names
         start = next_serial()
         layout, values, writes, passed = _call(name, function, structure, given)

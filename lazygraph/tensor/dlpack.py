@@ -42,8 +42,8 @@ def device_of(x: Tensor) -> tuple[int, int]:
 def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
     if tuple(dl_device or device_of(x)) != _CPU:
         raise BufferError("DLPack: only the CPU's memory is exported; use to_device('cpu') first")
-    is_traced = tracing.trace is not None or tracing.recording is not None
-    can_share = device_of(x) == _CPU and x._packing is None and not is_traced
+    host.check_constant("DLPack", x)
+    can_share = device_of(x) == _CPU and x._packing is None and not tracing.is_active
     if copy is False and not can_share:
         raise BufferError("DLPack: only a plain tensor on the CPU, outside any trace, is shared")
     array = _shared(x) if can_share and x.size else x.numpy()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import TraceError
-from ..ir import integers
+from ..ir import dtypes, integers
 from ..ir.origin import line_of, origin
 from ..ir.region import Region
 from ..ir.uop import Op, UOp, ancestors
@@ -85,10 +85,21 @@ def laid_over(tensor: Tensor, data: np.ndarray, start: int) -> np.ndarray:
     return np.ndarray(view.shape, tensor.dtype, data, view.offset * size - start, strides)
 
 
+def check_constant(name: str, tensor: Tensor) -> None:
+    """For what takes a tensor through the host unasked, and would so cut its gradient."""
+    record = tracing.recording
+    if record and tensor.dtype in dtypes.FLOATS and record.varies(tensor._value()):
+        raise TraceError(
+            f"grad: {name} at {line_of(origin())} takes a differentiated tensor through the host, "
+            "where no gradient follows; use lazygraph's functions, such as lg.stack, or say that "
+            "it is a constant with lg.stop_gradient or .numpy()"
+        )
+
+
 def for_shape(name: str, data: Any) -> np.ndarray:
     """The values that the shape of an operation's result depends on."""
     try:
-        return np.asarray(data)
+        return data.numpy() if isinstance(data, Tensor) else np.asarray(data)
     except TraceError:
         raise TraceError(
             f"{name}: at {line_of(origin())} the result's shape depends on the values of a "

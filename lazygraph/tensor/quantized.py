@@ -150,6 +150,7 @@ def quantize(weight: Any, format: str) -> QuantizedTensor:
     kind, weight = _format("quantize", format, _ROUNDINGS), creation.as_tensor(weight)
     if weight.dtype not in dtypes.FLOATS:
         raise TypeError(f"quantize: expected floats, got {weight.dtype}")
+    host.check_constant("quantize", weight)
     fixed = all(isinstance(size, int) and size for size in weight.shape)
     if weight.ndim < 2 or not fixed or weight.shape[-1] % kind.block:
         raise ValueError(

@@ -11,8 +11,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import TraceError
+from ..ir import dtypes
 from ..ir.integers import Int
 from ..ir.origin import line_of, origin
+from ..ir.scalar import COMPARISONS, ROUNDINGS, Math
 from ..ir.uop import EFFECTS, Op, UOp, ancestors, next_serial, targets
 from .evaluate import evaluate, lock
 from .storage import Storage, tracing
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
     Gradient = Callable[
         [list[Tensor], list[Tensor], list[Tensor], Sequence[bool]], Sequence[Tensor | None]
     ]
+
+_STEPWISE = COMPARISONS | ROUNDINGS | {Math.FLOORDIV}  # whose slope is zero wherever they have one
 
 
 class Rule(NamedTuple):
@@ -40,6 +44,13 @@ class Rule(NamedTuple):
         return Rule(self.name, next(groups), next(groups), next(groups), self.gradient)
 
 
+class Level(NamedTuple):
+    """One `grad`, with respect to its roots. Nodes from before its start are constants."""
+
+    start: int
+    roots: Sequence[UOp]
+
+
 class Batch:
     """One level of `vmap`, whose function sees a single example."""
 
@@ -53,7 +64,7 @@ class Batch:
 class Recording:
     def __init__(self) -> None:
         self.rules: dict[UOp, Rule] = {}
-        self.order = 0  # how many levels of `grad` are running
+        self.levels: list[Level] = []
         self.batches: list[Batch] = []
         self._evaluated: dict[UOp, UOp] = {}  # the copies of nodes that tensors still hold
 
@@ -76,6 +87,27 @@ class Recording:
         """The older nodes that those are made from."""
         used = [*roots, *(x for node in self.since(start, roots) for x in self._sources(node))]
         return [node for node in dict.fromkeys(used) if node.serial < start]
+
+    def varying(self, level: Level, nodes: Iterable[UOp]) -> set[UOp]:
+        """The roots, and those of the nodes, in program order, whose values follow them."""
+        found = set(level.roots)
+        for node in nodes:
+            if not found.isdisjoint(self._follows(node)):
+                found.add(node)
+        return found
+
+    def varies(self, node: UOp) -> bool:
+        return any(node in self.varying(x, self.since(x.start, [node])) for x in self.levels)
+
+    def _follows(self, node: UOp) -> Sequence[UOp]:
+        """Integers count if they hold a float's bits, so that a way back to floats can raise."""
+        if rule := self.rules.get(node):
+            return (*rule.inputs, *rule.hidden) if node.dtype in dtypes.FLOATS else ()
+        if node.op is Op.MATH:
+            kinds = {node.dtype, node.src[0].dtype}
+            if node.arg in _STEPWISE or (node.arg is Math.CAST and not kinds <= dtypes.FLOATS):
+                return ()
+        return node.src[:1] if node.op in (Op.ORDER, Op.GATHER) else node.src
 
     def check_write(self, name: str, storage: Storage) -> None:
         if self.batches and storage.serial < self.batches[-1].start:
@@ -107,22 +139,21 @@ class Recording:
 
 
 @contextmanager
-def recording(order: int = 0) -> Iterator[Recording]:
-    """Run a transform, which differentiates `order` times."""
+def recording(levels: Callable[[list[Level]], list[Level]] = list) -> Iterator[Recording]:
+    """Run a transform, with a function of the levels of `grad` that were running."""
     with lock:
         outer = tracing.recording
         tracing.recording = current = outer or Recording()
-        current.order += order
+        before, current.levels = current.levels, levels(current.levels)
         try:
             yield current
         finally:
-            current.order -= order
-            tracing.recording = outer
+            current.levels, tracing.recording = before, outer
 
 
 def derivative_order() -> int:
     """How many times what is being computed now may be differentiated."""
-    return tracing.recording.order if tracing.recording else 0
+    return len(tracing.recording.levels) if tracing.recording else 0
 
 
 def is_replaced(node: UOp) -> bool:

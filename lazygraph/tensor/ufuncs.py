@@ -34,7 +34,7 @@ def call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[st
         )
 
     def on_host(x: Any) -> Any:
-        return x.numpy() if isinstance(x, Tensor) else x
+        return np.asarray(x) if isinstance(x, Tensor) else x
 
     return getattr(ufunc, method)(
         *map(on_host, inputs), **{k: on_host(x) for k, x in options.items()}

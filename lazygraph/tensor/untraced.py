@@ -1,4 +1,4 @@
-"""Stepping outside the function that `jit` is tracing."""
+"""Stepping outside the function that `jit`, `grad` or `vmap` is tracing."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from .storage import tracing
 @contextmanager
 def untraced() -> Iterator[None]:
     """What the block does is not replayed. It must not use the trace's tensors."""
-    trace, tracing.trace = tracing.trace, None
+    saved = tracing.trace, tracing.recording
+    tracing.trace = tracing.recording = None
     try:
         yield
     finally:
-        tracing.trace = trace
+        tracing.trace, tracing.recording = saved

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from ..ir.uop import Op, UOp, next_serial
 from ..tensor import Tensor
 from ..tensor.custom import join, split
-from ..tensor.recording import Rule, copy_graph, derivative_order, recording
+from ..tensor.recording import Level, Rule, copy_graph, derivative_order, recording
 from .pullback import pull_back
 
 P = ParamSpec("P")
@@ -63,5 +63,5 @@ def _gradient(
                 record.add(rule.map(copies.__getitem__))
         roots = [node for node, is_wanted in zip(given, wanted) if is_wanted]
         seeds = [(copies[value], g) for value, g in zip(values, cotangents)]
-        found = iter(pull_back(record, start, roots, seeds))
+        found = iter(pull_back(record, Level(start, roots), seeds))
         return [next(found) if is_wanted else None for is_wanted in wanted]

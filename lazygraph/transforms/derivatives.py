@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..ir import dtypes
-from ..ir.scalar import ROUNDINGS, Math
+from ..ir.scalar import Math
 from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp
 from ..tensor import Tensor
@@ -74,7 +74,6 @@ MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
     Math.FMA: [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, *_: g],
     Math.CAST: [lambda g, y, x: g.astype(x.dtype)],
 }
-STEPWISE = ROUNDINGS | {Math.FLOORDIV}  # whose slope is zero wherever they have one
 
 
 def _math(node: UOp, g: Tensor, at: int) -> Tensor:

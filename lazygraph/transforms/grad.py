@@ -12,7 +12,7 @@ from ..ir import dtypes
 from ..ir.uop import forget_shared, next_serial
 from ..tensor import Tensor, creation, trees
 from ..tensor.custom import join, split
-from ..tensor.recording import recording
+from ..tensor.recording import Level, recording
 from ..tensor.standins import standing_in, tensor_of
 from .modules import is_module
 from .pullback import pull_back
@@ -37,12 +37,15 @@ def value_and_grad(
             inputs = _Inputs([args[number] for number in numbers])
             chosen = dict(zip(numbers, inputs.arguments))
             forget_shared()  # an older node is a constant, even if it is made of a parameter
-            start = next_serial()
-            with recording(order=1), standing_in("grad", inputs.given, inputs.stand_ins) as outcome:
+            level = Level(next_serial(), inputs.roots)
+            with (
+                recording(lambda outer: [*outer, level]),
+                standing_in("grad", inputs.given, inputs.stand_ins) as outcome,
+            ):
                 result = function(*(chosen.get(at, x) for at, x in enumerate(args)), **kwargs)
             scalar = _scalar(result, has_aux)
             seeds = [(scalar._value(), creation.ones_like(scalar))]
-            gradients = inputs.gradients(pull_back(record, start, inputs.roots, seeds))
+            gradients = inputs.gradients(pull_back(record, level, seeds))
             for tensor, value in outcome.writes:
                 tensor.assign(tensor_of(value))
         return result, tuple(gradients) if np.iterable(argnums) else gradients[0]

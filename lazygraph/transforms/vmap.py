@@ -172,7 +172,7 @@ def _refuse_escapes(batch: Batch) -> None:
 def _batched(record: Recording, batch: Batch, roots: list[UOp]) -> Batcher:
     batcher = Batcher(batch)
     for node in record.since(batch.start, roots):
-        rule = record.rules.get(node) if record.order else None
+        rule = record.rules.get(node) if record.levels else None
         nodes = rule.outputs if rule else (node,)
         sources = [source for other in nodes for source in other.src]
         sources += rule.inputs if rule else ()
