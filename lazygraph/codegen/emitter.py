@@ -163,6 +163,10 @@ class Emitter(ABC):
     @abstractmethod
     def narrow_half(self, value: Register, dtype: DType) -> Register: ...
 
+    def settled(self, value: Register) -> Register:
+        """An integer that the compiler must keep, and not work out again inside a loop."""
+        return value
+
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
         """Add the products of both bfloat16 halves of each word."""
         high = [(word & 0xFFFF0000).view(dtypes.float32) for word in (left, right)]
@@ -197,8 +201,8 @@ class Emitter(ABC):
     def store(self, access: Access, value: Register) -> None: ...
 
     @abstractmethod
-    def prefetch(self, access: Access, ahead: int) -> None:
-        """Start to fetch what lies this many bytes after the access."""
+    def prefetch(self, access: Access, ahead: int, is_soon: bool = True) -> None:
+        """Start to fetch what lies this many bytes on: to the first cache, if it is needed soon."""
 
     @abstractmethod
     def variable(self, initial: Register) -> Any:

@@ -81,7 +81,7 @@ class Layouts:
         """Products choose first, and then the other sweeps, largest first."""
         chosen: dict[Instruction, Layout] = {root: self._for_product(root) for root in products}
         chosen |= {
-            root: self._vectorised(root.axes) for root in self.sweeps if isinstance(root, ByteDot)
+            root: self.vectorised(root.axes) for root in self.sweeps if isinstance(root, ByteDot)
         }
         settled = list(chosen.values())
         groups: dict[frozenset[Axis], list[Instruction]] = defaultdict(list)
@@ -110,12 +110,12 @@ class Layouts:
             wanted = wanted | {root.depth: fragment_columns(root.depth.extent, Digit())}
         return self.of_tile[tile] == project(wanted, tile.axes)
 
-    def _vectorised(self, order: Axes) -> Layout:
+    def vectorised(self, order: Axes) -> Layout:
         return vectorised(order, self.target.vector, self.target.block[1])
 
     def _for_product(self, product: Product) -> Layout:
         if self.threads == 1:
-            return self._vectorised(product.axes)
+            return self.vectorised(product.axes)
         if product.method is Method.WARPGROUP:
             return warpgroup_fragments(product.axes[0], product.axes[1], self.threads // WARP)
         if product.method is not Method.MMA:
@@ -131,7 +131,7 @@ class Layouts:
 
     def _for_stage(self, stage: Stage) -> Layout:
         if self.threads == 1:
-            return self._vectorised(stage.axes)
+            return self.vectorised(stage.axes)
         whole = FRAGMENT if self.target.mma else 1
         extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
         run = self._run(stage.axes[-1], stage.dtype.itemsize, whole=not self.target.mma)
@@ -157,7 +157,7 @@ class Layouts:
         minor = max(reversed(axes), key=lambda axis: (votes[axis], axis.extent > 1))
         order = (*(axis for axis in axes if axis is not minor), minor)
         if self.threads == 1:
-            return self._vectorised(order)
+            return self.vectorised(order)
         share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
         run = min(self._run(minor, itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)

@@ -11,9 +11,9 @@ from ..ir import dtypes, integers
 from ..ir.scalar import Math
 from ..lang.program import (
     Assign,
-    ByteDot,
     Cell,
     Check,
+    Dot,
     Instruction,
     Load,
     Loop,
@@ -24,21 +24,23 @@ from ..lang.program import (
     Store,
     Value,
     When,
+    axes_of,
     walk,
 )
 from ..lang.target import Target
 from ..lang.work import grows_with
+from . import prefetch
 from .barriers import Barriers
-from .bytes import lower_byte_dot
+from .blocks import lower_in_blocks
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
 from .interior import Interior, find_interior
 from .layout import Layouts
 from .multiply import lower_product
 from .pipeline import Pipeline
-from .placement import is_injective, last_uses, place, taken_from
+from .placement import is_injective, last_uses, place, shared_nests, taken_from
 from .products import Product, Stage, choose_products
-from .reduce import across_lanes, lower_reduce
-from .spread import Layout
+from .reduce import Total, across_lanes, lower_reduce
+from .spread import Layout, project
 from .sweeps import Home, Point, Sweeper
 
 
@@ -57,6 +59,8 @@ class _Lowering:
         self.finished = last_uses(program, self.sweeps)
         self.allocated: dict[Value | Cell, Home] = {}
         self.pipelines: list[Pipeline] = []  # of the loops that are open
+        self.is_alone = sweeper.layouts.threads == 1
+        self.nests = shared_nests(program, self.sweeps) if self.is_alone else {}
         self.contested = self._contested_parameters()
 
     def _barrier(self) -> None:
@@ -108,10 +112,16 @@ class _Lowering:
             self.barriers.met()
 
     def block(self, body: list[Instruction]) -> None:
+        done: list[Instruction] = []
         for root in body:
-            if root not in self.sweeps or root in self.sweeper.homes:
+            if root not in self.sweeps or root in self.sweeper.homes or root in done:
                 continue
-            if isinstance(root, Loop):
+            if root in self.nests:
+                self.nest(done := self.nests[root])
+            elif isinstance(root, Dot) and self.is_alone:
+                self.sweeper.homes[root] = home = self.sweeper.allocate(root)
+                lower_in_blocks(self.sweeper, root, home, prefetch.after_product(root, body))
+            elif isinstance(root, Loop):
                 self.loop(root)
             elif isinstance(root, When):
                 self.synchronise(root)
@@ -136,6 +146,8 @@ class _Lowering:
         with trips as trip, self.barriers.block(repeats=True):
             sweeper.registers[loop.counter] = trip
             pipeline.advance(loop.counter.expr)
+            if self.is_alone:
+                self.fetch_ahead(loop)
             self.pipelines.append(pipeline)
             absorbed = pipeline.lagging.values()
             self.trip(
@@ -143,6 +155,16 @@ class _Lowering:
             )
             self.pipelines.pop()
         pipeline.drain()
+
+    def fetch_ahead(self, loop: Loop) -> None:
+        later = Point(trips={loop.counter: loop.counter.expr + prefetch.TRIPS})
+        for access in prefetch.each_trip(loop):
+            order = sorted(
+                axes_of(access.address), key=lambda a: integers.stride(access.address, a) == 1
+            )
+            layout = self.sweeper.layouts.vectorised(tuple(order)) if order else {}
+            with self.sweeper.sweep(layout, later) as point:
+                self.sweeper.prefetch(access, Point(point.at, point.lane, point.trips))
 
     def trip(self, loop: Loop, body: list[Instruction]) -> None:
         sweeper, outside = self.sweeper, dict(self.sweeper.homes)
@@ -184,8 +206,6 @@ class _Lowering:
         self.synchronise(root, home)
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)
-        elif isinstance(root, ByteDot):
-            lower_byte_dot(sweeper, root, home)
         elif isinstance(root, Product):
             with lower_product(sweeper, root, home):
                 for pipeline in self.pipelines[-1:]:
@@ -196,6 +216,29 @@ class _Lowering:
                 access = sweeper.tile_access(tile, point, home)
                 sweeper.store(access, self.element(root, point))
         sweeper.homes[tile] = home
+
+    def nest(self, roots: list[Instruction]) -> None:
+        """Several sweeps of a lone thread in one loop nest, which is that of their reductions."""
+        sweeper, folds = self.sweeper, [root for root in roots if isinstance(root, Reduce)]
+        layout = sweeper.layouts.of_sweep[folds[0]]
+        with sweeper.sweep(project(layout, folds[0].axes)) as outer:
+            totals = {fold: Total(sweeper, fold, outer) for fold in folds}
+            with sweeper.sweep(project(layout, folds[0].over), outer) as point:
+                for root in roots:
+                    if isinstance(root, Reduce):
+                        totals[root].add(point)
+                    else:
+                        assert isinstance(root, Value | Assign)
+                        self.keep(root, point, self.element(root, point))
+            for fold, total in totals.items():
+                self.keep(fold, outer, total.result())
+
+    def keep(self, root: Value | Assign, point: Point, element: Register) -> None:
+        sweeper, tile = self.sweeper, root.cell if isinstance(root, Assign) else root
+        sweeper.homes[tile] = self.allocated[tile] = self.allocated.get(tile) or sweeper.allocate(
+            tile
+        )
+        sweeper.store(sweeper.tile_access(tile, point), element)
 
     def element(self, root: Value | Assign, point: Point) -> Register:
         if isinstance(root, Assign):

@@ -1,4 +1,4 @@
-"""Lower a product: in blocks of registers, or on the matrix fragments of a warp or four."""
+"""Lower a group's product: in blocks of registers, or on the fragments of a warp or four."""
 
 from __future__ import annotations
 
@@ -8,21 +8,20 @@ from contextlib import contextmanager
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
-from ..lang.program import Axis, Value
+from ..lang.program import Axis, Dot, Value
 from . import arithmetic
 from .emitter import Access, Array, Register, Slice, Space, Totals
 from .products import Method, Product, plain_load
 from .spread import FRAGMENT, WARP, WARPGROUP
 from .sweeps import Home, Point, Sweeper, Swizzled
 
-_PREFETCH_BYTES = 4096
-_MAX_ROWS = 12
+MOST_ROWS = 12  # of a block
 
 
 @contextmanager
 def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[None]:
     """The block is for work that the product does not depend on, which it may overlap."""
-    if product.method is Method.BLOCKED or sweeper.layouts.threads == 1:
+    if product.method is Method.BLOCKED:
         yield
         _in_blocks(sweeper, product, home)
         return
@@ -41,38 +40,30 @@ def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
     emitter, target, (rows, columns) = sweeper.emitter, sweeper.target, product.axes
     layout = sweeper.layouts.of_sweep[product]
     down, across = layout[rows], layout[columns]
-    alone = sweeper.layouts.threads == 1
     vectors = ceil_div(across.run * product.dtype.itemsize, 4 * target.vector)
-    most = max(1, min(target.block[0] * target.block[1] // vectors, _MAX_ROWS))
+    most = max(1, min(target.block[0] * target.block[1] // vectors, MOST_ROWS))
     height = ceil_div(down.repeats, ceil_div(down.repeats, most))
-    while not alone and down.repeats % height:
+    while down.repeats % height:
         height -= 1
-    count = sweeper.valid_count(rows, Point()) if alone else down.repeats
 
     with (
         sweeper.sweep({columns: across}) as column,
-        sweeper.loop(ceil_div(count, height), unroll=not alone) as block,
+        sweeper.loop(down.repeats // height, unroll=True) as block,
     ):
-        # A short last block repeats its last row, which costs less than a second loop would.
-        repeats = [block * height + row for row in range(height)]
-        repeats = [integers.minimum(row, count - 1) for row in repeats]
-        corners = [sweeper.step(column, rows, down, row, valid=alone) for row in repeats]
+        corners = [sweeper.step(column, rows, down, block * height + row) for row in range(height)]
         starts = [sweeper.value(product.initial, corner) for corner in corners]
         totals = [emitter.variable(emitter.splat(start, across.run)) for start in starts]
-        with _along_depth(sweeper, product) as k:
-            inner = column.moved(product.depth, k, valid=True)
-            right = sweeper.value(product.right, inner)
-            if product.right not in sweeper.homes and (stream := plain_load(product.right)):
-                emitter.prefetch(sweeper.global_access(stream, inner), _PREFETCH_BYTES)
+        with along_depth(sweeper, product) as k:
+            right = sweeper.value(product.right, column.moved(product.depth, k, valid=True))
             for corner, total in zip(corners, totals):
                 left = sweeper.value(product.left, corner.moved(product.depth, k, valid=True))
-                emitter.set(total, _accumulate(product, emitter.get(total), left, right))
+                emitter.set(total, multiply_add(product, emitter.get(total), left, right))
         for corner, total in zip(corners, totals):
             sweeper.store(sweeper.tile_access(product, corner, home), emitter.get(total))
 
 
 @contextmanager
-def _along_depth(sweeper: Sweeper, product: Product) -> Iterator[Int]:
+def along_depth(sweeper: Sweeper, product: Dot) -> Iterator[Int]:
     """A left operand that lies in runs gets a loop over each, which is then free of divisions."""
     depth, load = product.depth, None if product.left in sweeper.homes else plain_load(product.left)
     count, run = sweeper.valid_count(depth, Point()), load and integers.period(load.address, depth)
@@ -84,7 +75,7 @@ def _along_depth(sweeper: Sweeper, product: Product) -> Iterator[Int]:
             yield k
 
 
-def _accumulate(product: Product, total: Register, left: Register, right: Register) -> Register:
+def multiply_add(product: Product, total: Register, left: Register, right: Register) -> Register:
     if product.method is Method.PAIRED:
         return total.emitter.dot_pairs(total, left, right)
     if product.dtype in dtypes.FLOATS:

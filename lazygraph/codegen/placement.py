@@ -17,6 +17,7 @@ from ..lang.program import (
     Assign,
     Axes,
     Axis,
+    Block,
     Cell,
     Computed,
     Constant,
@@ -41,6 +42,7 @@ from ..lang.program import (
 from .products import Stage
 
 _MAX_DEPTH = 64  # of one expression, since lowering recurses on it
+_MAX_SHARED = 4  # sweeps in one loop nest, whose values must all fit in registers
 
 
 @dataclass
@@ -69,6 +71,31 @@ def last_uses(program: Program, sweeps: dict[Instruction, Sweep]) -> dict[Instru
     for tile, user in last.items():
         finished[user].append(tile)
     return finished
+
+
+def shared_nests(
+    program: Program, sweeps: dict[Instruction, Sweep]
+) -> dict[Instruction, list[Instruction]]:
+    """Runs of sweeps over the same axes that one loop nest can do, by the first of each.
+
+    A run ends in a reduction, which then takes its elements from registers.
+    """
+    taken, nests = taken_from(program), {}
+    for body in [program.body, *(b.body for b, _ in walk(program.body) if isinstance(b, Block))]:
+        run: list[Instruction] = []
+        for root in filter(sweeps.__contains__, body):
+            folds = [other for other in run if isinstance(other, Reduce)]
+            follows = run and set(sweeps[root].axes) == set(sweeps[run[0]].axes)
+            if not follows or len(run) == _MAX_SHARED or any(f in sweeps[root].kept for f in folds):
+                run, folds = [], []
+            if isinstance(root, Reduce):
+                run = [*run, root] if all(fold.over == root.over for fold in folds) else [root]
+                nests[run[0]] = run
+            elif isinstance(root, Apply | Load | Assign) and root not in taken:
+                run = [*run, root]
+            else:
+                run = []
+    return {first: run for first, run in nests.items() if len(run) > 1}
 
 
 def taken_from(program: Program) -> set[Value]:

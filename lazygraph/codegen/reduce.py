@@ -84,19 +84,35 @@ def _factors(root: Reduce) -> tuple[Value, ...]:
     return term.operands if isinstance(term, Apply) and term.op is Math.MUL else ()
 
 
-def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Register:
-    emitter, operand = sweeper.emitter, root.operand
-    run = math.prod(spread.run for spread in over.values())
-    start = emitter.constant(identity(root.op, root.dtype), root.dtype)
-    total = emitter.variable(emitter.splat(start, run * outer.width))
-    factors = _factors(root) if operand not in sweeper.homes else ()
-    with sweeper.sweep(over, outer, sweeper.layouts.of_sweep[root]) as point:
-        so_far = emitter.get(total)
-        if factors:
+class Total:
+    """One thread's running result of a reduction, in registers."""
+
+    def __init__(self, sweeper: Sweeper, root: Reduce, outer: Point) -> None:
+        self.sweeper, self.root, emitter = sweeper, root, sweeper.emitter
+        self.run = math.prod(sweeper.layouts.of_sweep[root][axis].run for axis in root.over)
+        start = emitter.constant(identity(root.op, root.dtype), root.dtype)
+        self.variable = emitter.variable(emitter.splat(start, self.run * outer.width))
+
+    def add(self, point: Point) -> None:
+        sweeper, root = self.sweeper, self.root
+        so_far = sweeper.emitter.get(self.variable)
+        if root.operand not in sweeper.homes and (factors := _factors(root)):
             a, b = (sweeper.value(factor, point) for factor in factors)
             updated = a.fma(b, so_far)
         else:
-            updated = _combine(root.op, so_far, sweeper.value(operand, point))
+            updated = _combine(root.op, so_far, sweeper.value(root.operand, point))
         valid = sweeper.validity(root.over, point)
-        emitter.set(total, updated if valid is None else valid.select(updated, so_far))
-    return across_lanes(root.op, emitter.get(total)) if run > 1 else emitter.get(total)
+        sweeper.emitter.set(
+            self.variable, updated if valid is None else valid.select(updated, so_far)
+        )
+
+    def result(self) -> Register:
+        total = self.sweeper.emitter.get(self.variable)
+        return across_lanes(self.root.op, total) if self.run > 1 else total
+
+
+def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Register:
+    total = Total(sweeper, root, outer)
+    with sweeper.sweep(over, outer, sweeper.layouts.of_sweep[root]) as point:
+        total.add(point)
+    return total.result()

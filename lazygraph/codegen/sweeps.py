@@ -40,6 +40,7 @@ from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
 from .interior import Interior
 from .layout import Layouts
+from .prefetch import streams
 from .spread import PANEL, Layout, Spread, held
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
@@ -134,6 +135,7 @@ class Sweeper:
         self.registers: dict[Atom, Register] = {v: emitter.argument(word) for word, v in words}
         self.homes: dict[Value | Cell, Home] = {}
         self.interior = Interior()  # what is known of the trip that is being lowered
+        self._streams = streams(layouts.sweeps) if layouts.threads == 1 else {}
         self._names = itertools.count()
         self._private_bytes = 0
         self._released: dict[int, list[Array]] = defaultdict(list)  # by bytes
@@ -282,6 +284,14 @@ class Sweeper:
         array, alignment = self.pointers[parameter], parameter.alignment
         return self.access(array, dtype, point.resolve(access.address), point, alignment, mask)
 
+    def prefetch(self, access: Load | Store, point: Point, ahead: int = 0) -> None:
+        """It cannot fault, and so needs no mask."""
+        dtype = access.dtype if isinstance(access, Load) else access.value.dtype
+        place = self.access(
+            self.pointers[access.parameter], dtype, point.resolve(access.address), point
+        )
+        self.emitter.prefetch(place, ahead)
+
     def load(self, access: Access, dtype: DType) -> Register:
         loaded = self.emitter.load(access)
         return loaded != 0 if dtype == dtypes.bool_ else loaded
@@ -361,6 +371,8 @@ class Sweeper:
                 test = self.holds(index, point)
                 return self.emitter.constant(True, value.dtype) if test is None else test
             case Load():
+                if value in self._streams and point.width >= self.target.vector:
+                    self.prefetch(value, point, self._streams[value])
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
                 return self.read(value.cell, point)

@@ -207,6 +207,10 @@ class LLVMEmitter(Emitter):
     def narrow_half(self, value: Register, dtype: DType) -> Register:
         return value.to(dtype).view(dtypes.uint16)
 
+    def settled(self, value: Register) -> Register:
+        text = f'call {_type(value.dtype)} asm "", "=r,0"({_typed(value)}) nounwind memory(none)'
+        return self._register(text, value.dtype, 1)
+
     def intrinsic(self, name: str, dtype: DType, width: int, *operands: Register | str) -> Register:
         typed = (operand if isinstance(operand, str) else _typed(operand) for operand in operands)
         return Register(self, self._call(_type(dtype, width), f"llvm.{name}", *typed), dtype, width)
@@ -335,11 +339,13 @@ class LLVMEmitter(Emitter):
                 _typed(self._mask(access)),
             )
 
-    def prefetch(self, access: Access, ahead: int) -> None:
+    def prefetch(self, access: Access, ahead: int, is_soon: bool = True) -> None:
         size = access.dtype.itemsize
+        if access.width > 1 and not (isinstance(access.step, int) and access.step in (0, 1)):
+            return
         for offset in range(ahead, ahead + access.width * size, _LINE):
             place = f"ptr {self._address(access, offset // size)}"
-            self._call("void", "llvm.prefetch.p0", place, "i32 0", "i32 3", "i32 1")
+            self._call("void", "llvm.prefetch.p0", place, "i32 0", f"i32 {2 + is_soon}", "i32 1")
 
     def variable(self, initial: Register) -> Register:
         slot = self._instruction(f"alloca {_type(initial.dtype, initial.width)}", self.entry)

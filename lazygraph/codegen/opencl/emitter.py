@@ -197,7 +197,7 @@ class OpenCLEmitter(GroupEmitter):
         for test, place, text in zip(tests, places, values):
             self.line(f"{test}{place} = {text};")
 
-    def prefetch(self, access: Access, ahead: int) -> None:
+    def prefetch(self, access: Access, ahead: int, is_soon: bool = True) -> None:
         """Other groups hide the latency."""
 
     def variable(self, initial: Register) -> Register:

@@ -1,0 +1,127 @@
+"""Lower a product for a lone thread: some rows by a few vectors of columns at a time, in registers.
+
+Each vector of the right operand is loaded once for a whole block of rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..ir import dtypes, integers
+from ..ir.integers import Int, ceil_div
+from ..lang.program import ByteDot, Dot, Load, Store
+from .emitter import Register
+from .multiply import MOST_ROWS, along_depth, multiply_add
+from .prefetch import DISTANCE, LINE
+from .products import Product, plain_load
+from .spread import Spread
+from .sweeps import Home, Point, Sweeper
+
+_LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
+
+
+def lower_in_blocks(sweeper: Sweeper, dot: Dot, home: Home, later: Sequence[Load | Store]) -> None:
+    """`later` are accesses over the product's axes that follow it, and can be fetched meanwhile."""
+    (rows, columns), target = dot.axes, sweeper.target
+    run, count = sweeper.layouts.of_sweep[dot][columns].run, sweeper.valid_count(rows, Point())
+    if isinstance(dot, ByteDot):
+        run, height = min(run, target.quantized_panel), min(target.byte_rows, rows.extent)
+    else:
+        vectors = ceil_div(run * dot.dtype.itemsize, 4 * target.vector)
+        most = max(1, min(target.block[0] * target.block[1] // vectors, MOST_ROWS, rows.extent))
+        even = (n for n in range(most, (2 * most - 1) // 3, -1) if rows.extent % n == 0)
+        height = next(even, most)
+    # The rows that are left over make one block if their number is known, and else one each.
+    count = _once(sweeper, integers.maximum(count, 0))
+    blocks, rest = _once(sweeper, count // height), _once(sweeper, count % height)
+    last = rest if isinstance(rest, int) else 1
+    product = _Blocks(sweeper, dot, home, later, blocks)
+    with sweeper.sweep({columns: Spread.covering(columns.extent, run)}) as column:
+        with sweeper.loop(blocks) as block:
+            product.block(column, block * height, height, block)
+        if last:
+            with sweeper.loop(rest // last) as row:
+                product.block(column, blocks * height + row, last, None)
+
+
+def _once(sweeper: Sweeper, value: Int) -> Int:
+    """A nonnegative integer, worked out here and not in the loops that use it."""
+    if isinstance(value, int):
+        return value
+    return sweeper.name(sweeper.emitter.settled(sweeper.index(value)), integers.greatest(value) + 1)
+
+
+class _Blocks:
+    def __init__(
+        self, sweeper: Sweeper, dot: Dot, home: Home, later: Sequence[Load | Store], count: Int
+    ) -> None:
+        self.sweeper, self.dot, self.home, self.later, self.count = sweeper, dot, home, later, count
+        self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
+        self.share = 0  # the bytes of it that each step of the depth takes
+        if (self.stream is not None and dot.right not in sweeper.homes) or isinstance(dot, ByteDot):
+            assert self.stream is not None
+            steps = integers.stride(self.stream.address, dot.depth) or 0
+            self.share = max(steps, 0) * self.stream.dtype.itemsize
+        self.step = _once(sweeper, self.share // integers.maximum(count, _LEAST_BLOCKS) + 1)
+
+    def block(self, column: Point, first: Int, height: int, number: Int | None) -> None:
+        sweeper, emitter, dot = self.sweeper, self.sweeper.emitter, self.dot
+        corners = [column.moved(dot.axes[0], first + row, valid=True) for row in range(height)]
+        for corner in corners:
+            for access in self.later:
+                sweeper.prefetch(access, corner)
+        starts = [sweeper.value(dot.initial, corner) for corner in corners]
+        variables = [emitter.variable(emitter.splat(start, column.width)) for start in starts]
+        with along_depth(sweeper, dot) as k:
+            shared, *points = (p.moved(dot.depth, k, valid=True) for p in (column, *corners))
+            self._fetch(shared, k, number)
+            totals = self._step(shared, points, list(map(emitter.get, variables)))
+            for variable, total in zip(variables, totals):
+                emitter.set(variable, total)
+        for corner, variable in zip(corners, variables):
+            sweeper.store(sweeper.tile_access(dot, corner, self.home), emitter.get(variable))
+
+    def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:
+        dot, value = self.dot, self.sweeper.value
+        if isinstance(dot, Product):
+            right = value(dot.right, shared)
+            return [multiply_add(dot, t, value(dot.left, p), right) for p, t in zip(points, totals)]
+        assert isinstance(dot, ByteDot)
+        updated = []
+        for point, product, total in zip(points, self._group(dot, shared, points), totals):
+            scale = value(dot.right_scale, shared) * value(dot.left_scale, point)
+            total = product.to(dtypes.float32).fma(scale, total)
+            if dot.minimum is not None:
+                total = value(dot.minimum, shared).fma(value(dot.sums, point), total)
+            updated.append(total)
+        return updated
+
+    def _group(self, dot: ByteDot, shared: Point, points: list[Point]) -> list[Register]:
+        """The integer products of one group, for each row."""
+        value, emitter = self.sweeper.value, self.sweeper.emitter
+        zero = emitter.constant(0, dtypes.int32)
+        starts = [zero if dot.minimum else value(dot.sums, point) for point in points]
+        products = [emitter.splat(start, shared.width) for start in starts]
+        for quad in range(dot.quads.extent):
+            right = value(dot.right, shared.moved(dot.quads, quad, valid=True))
+            for row, point in enumerate(points):
+                left = value(dot.left, point.moved(dot.quads, quad, valid=True))
+                products[row] = emitter.dot_quads(products[row], left, right, dot.bits)
+        return products
+
+    def _fetch(self, point: Point, k: Int, number: Int | None) -> None:
+        """A single block runs just behind its prefetches. Several share those of the next panel."""
+        sweeper, dot, stream, share = self.sweeper, self.dot, self.stream, self.share
+        if stream is None or not share:
+            return
+        access, size = sweeper.global_access(stream, point), stream.dtype.itemsize
+        if self.count == 1:
+            width = share if isinstance(dot, ByteDot) else access.width
+            sweeper.emitter.prefetch(replace(access, width=width), DISTANCE)
+        elif number is not None:
+            lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
+            ahead = (depth - k) * share + (number * depth + k) * self.step
+            start = access.base + sweeper.index(ahead // size)
+            fetched = replace(access, base=start, width=lines * LINE // size)
+            sweeper.emitter.prefetch(fetched, 0, is_soon=False)

@@ -1,0 +1,85 @@
+"""Choose the accesses that a lone thread asks for early, since a processor would not foresee them.
+
+Needs: a tile program and its sweeps. A group of threads has other groups to hide its waits.
+"""
+
+from __future__ import annotations
+
+from ..ir import integers
+from ..lang.program import (
+    Axis,
+    Dot,
+    Instruction,
+    Load,
+    Loop,
+    Scratch,
+    Store,
+    at_start,
+    axes_of,
+    values_in,
+    volume,
+)
+from .placement import Sweep
+
+LINE = 64  # bytes
+DISTANCE = 4096  # bytes ahead, in a stream
+TRIPS = 4  # ahead, in a loop
+_SMALL = 2048  # bytes of a tile that is fetched whole
+
+
+def _itemsize(access: Load | Store) -> int:
+    return (access if isinstance(access, Load) else access.value).dtype.itemsize
+
+
+def _foreseeable(body: list[Instruction]) -> list[Load | Store]:
+    """The accesses to memory whose addresses are known before any value is."""
+    return [
+        access
+        for access in body
+        if isinstance(access, Load | Store)
+        and not isinstance(access.parameter, Scratch)
+        and not any(any(values_in(index)) for index in access.indices())
+    ]
+
+
+def after_product(dot: Dot, body: list[Instruction]) -> list[Load | Store]:
+    """Those of a tall product's epilogue, which has a short piece of many rows."""
+    if dot.axes[0].extent == 1:
+        return []
+    following = _foreseeable(body[body.index(dot) + 1 :])
+    return [access for access in following if set(axes_of(access.address)) == set(dot.axes)]
+
+
+def each_trip(loop: Loop) -> list[Load | Store]:
+    """The small ones that leap from one trip to the next."""
+    return [
+        access
+        for access in _foreseeable(loop.body)
+        if (nbytes := volume(axes_of(access.address)) * _itemsize(access)) <= _SMALL
+        and abs(integers.stride(at_start(access.address), loop.counter) or 0) * _itemsize(access)
+        > max(nbytes, LINE)
+    ]
+
+
+def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
+    """The loads of large tiles, each with how many bytes ahead to fetch. Products do their own."""
+    plain = (sweep for root, sweep in sweeps.items() if not isinstance(root, Dot))
+    loads = (load for sweep in plain for load in sweep.loads)
+    distances = {load: _distance(load) for load in loads if not isinstance(load.parameter, Scratch)}
+    return {load: distance for load, distance in distances.items() if distance}
+
+
+def _distance(load: Load) -> int:
+    """To what will be read about `DISTANCE` bytes later, if the tile is made of long runs."""
+    terms, size = integers.terms(at_start(load.address)), load.dtype.itemsize
+    steps = sorted(
+        (n * size, a.extent) for a, n in terms.items() if isinstance(a, Axis) and a.extent > 1
+    )
+    run = size
+    while steps and steps[0][0] == run:
+        run *= steps.pop(0)[1]
+    if run >= 2 * DISTANCE:
+        return DISTANCE
+    if steps and run >= 2 * LINE and run * steps[0][1] >= 2 * DISTANCE:
+        return integers.ceil_div(DISTANCE, run) * steps[0][0]
+    return 0
