@@ -1,4 +1,4 @@
-"""How scheduling grows with the size of a program, and what a replay costs in time and memory.
+"""How scheduling grows with the size of a program, and what a replay costs in memory.
 
 python benchmarks/scheduling.py [replay | chain | butterfly | cache_writes] [--device D]
 """
@@ -58,30 +58,10 @@ def scheduling(builds):
         )
 
 
-def microseconds_per_call(function, *arguments, calls=20_000):
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        for _ in range(calls // 5):
-            function(*arguments)
-        lg.get_device().synchronize()
-        times.append((time.perf_counter() - began) / (calls // 5) * 1e6)
-    return sorted(times)[2]
-
-
 def replay():
     x, state = lg.ones(16).realize(), lg.zeros(16).realize()
-    weights = [lg.full(16, n).realize() for n in range(300)]
-    position, cache = lg.variable("position", 0, 63), lg.zeros((64, 16)).realize()
     step = lg.jit(lambda x: state.assign(state * 0.5 + x) * 2)
-    for name, function, arguments in [
-        ("x * 3", lg.jit(lambda x: x * 3), [x]),
-        ("a recurrent step", step, [x]),
-        ("a write at a run-time position", lg.jit(cache.__setitem__), [position.bind(3), x]),
-        ("300 captured tensors", lg.jit(lambda x: sum(weights, x)), [x]),
-    ]:
-        print(f"replay of {name}: {microseconds_per_call(function, *arguments):.1f} µs")
-
+    step(x)
     for calls in (0, 100_000):
         for _ in range(calls):
             step(x)
