@@ -284,7 +284,7 @@ class GroupEmitter(Emitter):
 
     @abstractmethod
     def copy_async(self, target: Access, source: Access) -> None:
-        """Start to copy 16 bytes to local memory. Lanes past the last true one get zeros."""
+        """Start to copy 4, 8 or 16 bytes to local memory. Lanes after the mask ends get zeros."""
 
     @abstractmethod
     def commit_copies(self) -> None: ...

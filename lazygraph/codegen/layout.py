@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..ir.integers import divisor, round_up, stride
+from ..ir.integers import Variable, bounds, divisor, round_up, stride, substitute
 from ..lang.program import (
     Assign,
     Axes,
@@ -23,6 +23,7 @@ from ..lang.program import (
     Load,
     Reduce,
     Store,
+    Take,
     Value,
 )
 from ..lang.target import Target
@@ -30,6 +31,7 @@ from .placement import Sweep, volume
 from .products import Method, Product, Stage
 from .spread import (
     FRAGMENT,
+    PANEL,
     WARP,
     WARPGROUP,
     Digit,
@@ -49,8 +51,19 @@ _REPLICATED = 64  # elements; a thread holds no more of a tile only to match a w
 _TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
 
 
+def _stays(take: Take, run: int) -> bool:
+    """Whether each position takes from within its own run of so many."""
+    along = take.along
+    first = along.start + Variable("run", 0, along.extent).expr * run
+    here = first + Variable("lane", 0, run - 1).expr
+    least, greatest = bounds(substitute(take.position, {along: here}.get) - first)
+    return least >= 0 and greatest < run and take.axes == take.operand.axes
+
+
 class Layouts:
-    def __init__(self, sweeps: dict[Instruction, Sweep], taken: set[Value], target: Target) -> None:
+    def __init__(
+        self, sweeps: dict[Instruction, Sweep], taken: dict[Value, list[Take]], target: Target
+    ) -> None:
         """`taken` are the tiles that are read at other positions than a sweep's own."""
         self.sweeps, self.target = sweeps, target
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
@@ -60,8 +73,11 @@ class Layouts:
         if tall := [product for product in products if product.method is Method.WARPGROUP]:
             crowded = any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
         self.threads = target.threads * (2 if crowded and target.threads > 1 else 1)
-        self.swizzled = {operand for product in tall for operand in (product.left, product.right)}
-        self.of_sweep = self._assign(products, taken)
+        self.product_run = self._product_run(products)
+        self.swizzled: dict[Value | Cell, int] = {product.left: 2 for product in tall}
+        self.swizzled |= {product.right: self.product_run for product in tall}
+        moved = {tile for tile, takes in taken.items() if not all(_stays(t, 8) for t in takes)}
+        self.of_sweep = self._assign(products, moved)
 
         self.of_tile: dict[Value | Cell, Layout] = {}
         self.padded: dict[Axis, int] = defaultdict(int)  # the most positions that any sweep visits
@@ -69,13 +85,56 @@ class Layouts:
             if isinstance(root, Value | Assign):
                 tile = root.cell if isinstance(root, Assign) else root
                 self.of_tile[tile] = project(layout, root.axes)
-            for axis, spread in layout.items():
-                self.padded[axis] = max(self.padded[axis], spread.coverage)
+            self._visit(layout)
 
         self.shared: set[Value | Cell] = set()
         if self.threads > 1:
             read = ((tile, root) for root, sweep in sweeps.items() for tile in sweep.kept)
-            self.shared = {tile for tile, root in read if not self._matches(tile, root)} | taken
+            self.shared = {tile for tile, root in read if not self._matches(tile, root)}
+            for tile, takes in taken.items():
+                layout = self.of_tile.get(tile)
+                if layout and not all(_stays(take, layout[take.along].run) for take in takes):
+                    self.shared.add(tile)
+
+    def _visit(self, layout: Layout) -> None:
+        for axis, spread in layout.items():
+            self.padded[axis] = max(self.padded[axis], spread.coverage)
+
+    def for_copy(self, load: Load) -> Layout:
+        """To bring a load into local memory as it lies."""
+        order = sorted(load.axes, key=lambda axis: stride(load.address, axis) == 1)
+        is_contiguous = stride(load.address, order[-1]) == 1
+        run = self._run(order[-1], load.dtype.itemsize) if is_contiguous else 1
+        return coalesced({axis: axis.extent for axis in order}, run, self.threads)
+
+    def admit(self, tile: Value, layout: Layout) -> None:
+        """A tile that no sweep computes may be kept after all."""
+        self.of_tile[tile] = layout
+        self._visit(layout)
+
+    def _product_run(self, products: list[Product]) -> int:
+        """How many neighbouring columns of a warpgroup's product each thread holds.
+
+        The instruction gives two. But if the right operand's columns are rows of local memory, they
+        can lie there in any order, and so the product can be stored in whole vectors.
+        """
+        if not products or self._is_chained(products[0]):
+            return 2
+        columns, sizes = products[0].axes[1], [2]
+        for product in products:
+            sweep, is_tall = self.sweeps[product.right], product.method is Method.WARPGROUP
+            if not is_tall or product.right.axes[-1] is columns or sweep.kept:
+                return 2
+        for root, sweep in self.sweeps.items():
+            if isinstance(root, Store) and columns in root.axes:
+                sizes += [value.dtype.itemsize for value in (root.value, *sweep.loads)]
+        return max(2, self._run(columns, max(sizes))) if columns.extent % PANEL == 0 else 2
+
+    def _is_chained(self, product: Product) -> bool:
+        return any(
+            isinstance(root, Reduce) or (isinstance(root, Product) and root.axes != product.axes)
+            for root in self.sweeps
+        )
 
     def _assign(self, products: list[Product], taken: set[Value]) -> dict[Instruction, Layout]:
         """Products choose first, and then the other sweeps, largest first."""
@@ -117,17 +176,14 @@ class Layouts:
         if self.threads == 1:
             return self.vectorised(product.axes)
         if product.method is Method.WARPGROUP:
-            return warpgroup_fragments(product.axes[0], product.axes[1], self.threads // WARP)
+            rows, columns = product.axes
+            return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)
         if product.method is not Method.MMA:
             run = min(self.target.vector, power_of_two(volume(product.axes) // self.threads))
             return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)
         # Rows that are reduced or multiplied again are best kept within one warp.
-        chained = any(
-            isinstance(root, Reduce) or (isinstance(root, Product) and root.axes != product.axes)
-            for root in self.sweeps
-        )
         (rows, columns), warps = product.axes, self.threads // WARP
-        return fragments(rows, columns, warps, most_down=warps if chained else 2)
+        return fragments(rows, columns, warps, most_down=warps if self._is_chained(product) else 2)
 
     def _for_stage(self, stage: Stage) -> Layout:
         if self.threads == 1:

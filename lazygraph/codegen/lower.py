@@ -182,7 +182,8 @@ class _Lowering:
 
     def synchronise(self, root: Instruction, home: Home | None = None) -> None:
         sweep = self.sweeps[root]
-        reads = [self.sweeper.homes[tile].array for tile in sweep.kept]
+        homes = self.sweeper.homes  # where a pipeline may have put some loads as well
+        reads = [homes[tile].array for tile in (*sweep.kept, *sweep.loads) if tile in homes]
         writes = [home.array] if home else []
         stores = [root] if isinstance(root, Store) else []
         self.barriers.before(

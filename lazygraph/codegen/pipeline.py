@@ -1,4 +1,4 @@
-"""Copy a loop's matrix operands into local memory a few trips ahead of their use."""
+"""Copy what a loop of products loads into local memory, a few trips ahead of its use."""
 
 from __future__ import annotations
 
@@ -7,47 +7,104 @@ from dataclasses import replace
 
 from ..ir import integers
 from ..ir.integers import Int
-from ..lang.program import Assign, Cell, Current, Load, Loop, Program, Value, at_start, walk
+from ..lang.program import (
+    Assign,
+    Cell,
+    Current,
+    Load,
+    Loop,
+    Program,
+    Scratch,
+    Value,
+    at_start,
+    walk,
+)
 from .barriers import Barriers
 from .emitter import Totals
 from .multiply import start_product
 from .products import Method, Product, Stage
+from .spread import Layout
 from .sweeps import Point, Sweeper
 
-MODE = 2
 _MOST_COPIES = 4
 _SPARE_BYTES = 8 << 10  # of local memory, for reductions to exchange in
 
 
 class Pipeline:
     def __init__(self, sweeper: Sweeper, barriers: Barriers, program: Program, loop: Loop) -> None:
-        self.sweeper, self.barriers, self.loop = sweeper, barriers, loop
-        stages = [s for s in loop.body if isinstance(s, Stage) and self._is_plain_copy(s, program)]
-        self.copies = self._most_copies(stages)
-        self.stages = stages if self.copies > 1 else []
-        self.homes = {stage: sweeper.allocate(stage, self.copies) for stage in self.stages}
+        self.sweeper, self.barriers, self.program, self.loop = sweeper, barriers, program, loop
         products = [product for product in loop.body if isinstance(product, Product)]
-        self._cover = next((p for p in products if p.method is Method.WARPGROUP), None)
+        running = [product for product in products if product.method is Method.WARPGROUP]
+        self.loads = self._operands()  # by the tile that each is copied to
+        # A warpgroup has few others to take turns with, so it must not wait for any load at all.
+        for more in (self._others() if running else {}, {}):
+            if (copies := self._most_copies(self.loads | more)) > 1:
+                break
+        self.copies, self.loads = copies, self.loads | more if copies > 1 else {}
+        sweeper.layouts.shared.update(self.loads)
+        self.homes = {tile: sweeper.allocate(tile, copies) for tile in self.loads}
+
         # Products that only add to their cells run on into the next trip, and keep a copy busy.
         cells = {product: self._accumulator(product) for product in products}
-        can_lag = self.copies > 2 and all(cells.values())
+        can_lag = copies == _MOST_COPIES and all(cells.values())
         self.lagging = {product: cell for product, cell in cells.items() if cell and can_lag}
-        self._running: list[Totals] = []
-        self._ahead = self.copies - 1 - (bool(self.lagging) and MODE < 2)
-        if self.lagging and MODE == 1:
-            self._cover = None
+        self._totals: list[Totals] = []
+        self._ahead = copies - 1 - bool(self.lagging)
+        # Starting a copy takes time, which products that run by themselves can cover.
+        covers = [] if self.lagging else running[: len(self.loads) if self._ahead > 1 else 1]
+        self._covers: list[Product | None] = [*covers] or [None]
 
-    def _most_copies(self, stages: list[Stage]) -> int:
+    def _operands(self) -> dict[Value, Load]:
+        layouts = self.sweeper.layouts
+        return {
+            stage: stage.operand
+            for stage in self.loop.body
+            if isinstance(stage, Stage) and isinstance(stage.operand, Load)
+            if stage in layouts.shared and stage.operand not in layouts.sweeps
+            if self._can_copy(stage.operand, layouts.of_sweep[stage])
+        }
+
+    def _others(self) -> dict[Value, Load]:
+        layouts, found = self.sweeper.layouts, {}
+        for load in self.loop.body:
+            is_plain = isinstance(load, Load) and load.axes and load not in layouts.sweeps
+            if isinstance(load, Load) and is_plain and load not in self.loads.values():
+                layout = layouts.for_copy(load)
+                if self._can_copy(load, layout):
+                    layouts.admit(load, layout)
+                    found[load] = load
+        return {**found}
+
+    def _can_copy(self, load: Load, layout: Layout) -> bool:
+        """Whether each thread's runs are aligned words, at addresses that can be known early."""
+        minor, spread = next(reversed(layout.items()))
+        nbytes = spread.run * load.dtype.itemsize
+        start = at_start(load.address - minor.expr) + minor.start
+        is_aligned = spread.run == 1 or (
+            integers.stride(load.address, minor) == 1 and integers.divisor(start) % spread.run == 0
+        )
+        return (
+            is_aligned
+            and 4 <= nbytes <= load.parameter.alignment
+            and load.parameter.number not in self.program.written
+            and not isinstance(load.parameter, Scratch)
+            and load.mask is None
+            and all(value in self.sweeper.homes and not value.axes for value in load.inputs())
+        )
+
+    def _most_copies(self, tiles: Iterable[Value]) -> int:
         sweeper, whole = self.sweeper, self.sweeper.target.local_bytes
 
         def nbytes(tiles: Iterable[Value | Cell]) -> int:
-            return sum(sweeper.arrange(tile).size * tile.dtype.itemsize for tile in tiles)
+            return sum(sweeper.arrange(tile, True).size * tile.dtype.itemsize for tile in tiles)
 
-        each, others = nbytes(stages), nbytes(sweeper.layouts.shared - set(stages))
+        if not (each := nbytes(tiles)):
+            return 0
+        others = nbytes(sweeper.layouts.shared.difference(tiles))
         used = max(others, sweeper.emitter.scratch) + _SPARE_BYTES
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
         is_shared = not sweeper.layouts.is_alone and whole // 2 - used >= 2 * each
-        return min(_MOST_COPIES, ((whole // 2 if is_shared else whole) - used) // max(each, 1))
+        return min(_MOST_COPIES, ((whole // 2 if is_shared else whole) - used) // each)
 
     def _accumulator(self, product: Product) -> Assign | None:
         """The assignment of `cell = dot(left, right, cell)`, if the loop does no more with it."""
@@ -59,72 +116,57 @@ class Pipeline:
         readers = {root for root, sweep in sweeps.items() if tiles.intersection(sweep.kept)}
         writers = [root for root in inside if isinstance(root, Assign) and root.cell in tiles]
         is_sum = [root.value for root in writers] == [product] and writers[0] in self.loop.body
-        is_streamed = {product.left, product.right} <= set(self.stages)
+        is_streamed = {product.left, product.right} <= self.loads.keys()
         is_private = readers == {product, *writers} and tiles.isdisjoint(layouts.shared)
         return writers[0] if is_sum and is_streamed and is_private else None
 
-    def _is_plain_copy(self, stage: Stage, program: Program) -> bool:
-        load, layouts = stage.operand, self.sweeper.layouts
-        if stage not in layouts.shared or not isinstance(load, Load) or load in layouts.sweeps:
-            return False
-        minor, size = stage.axes[-1], stage.dtype.itemsize
-        return (
-            layouts.of_sweep[stage][minor].run * size == load.parameter.alignment == 16
-            and integers.stride(load.address, minor) == 1
-            and integers.divisor(at_start(load.address - minor.expr) + minor.start) * size % 16 == 0
-            and load.parameter.number not in program.written
-            and load.mask is None
-            and all(value in self.sweeper.homes for value in load.inputs())
-        )
-
     def fill(self) -> None:
         """Before the loop."""
-        if self.stages:
+        if self.loads:
             self.barriers.before(writes=[home.array for home in self.homes.values()])
             for trip in range(self._ahead):
-                self._issue(trip)
+                self._issue(trip, self.loads)
+                self.sweeper.group.commit_copies()
 
     def advance(self, trip: Int) -> None:
         """At the top of each trip. The barrier also frees the copy that the last trip read."""
-        if self.stages:
+        if self.loads:
             self.sweeper.group.await_copies(self._ahead - 1)
             self.barriers.now()
             self.during(None)
-            for stage, home in self.homes.items():
-                self.sweeper.homes[stage] = replace(home, base=trip % self.copies * home.size)
+            for tile, home in self.homes.items():
+                self.sweeper.homes[tile] = replace(home, base=trip % self.copies * home.size)
 
     def during(self, product: Product | None) -> None:
-        """The next copies start while a product runs by itself, or else at the top of the trip."""
-        if self.stages and product is self._cover:
-            self._issue(self.loop.counter.expr + self._ahead)
+        """Start the copies that this product covers. None stands for the top of the trip."""
+        if self.loads and product in self._covers:
+            share = list(self.loads)[self._covers.index(product) :: len(self._covers)]
+            self._issue(self.loop.counter.expr + self._ahead, share)
+            if product is self._covers[-1]:
+                self.sweeper.group.commit_copies()
 
     def accumulate(self, product: Product) -> None:
         """Start a lagging product, and wait for the last trip's."""
         held = self.sweeper.homes[self.lagging[product].cell]
-        self._running.append(start_product(self.sweeper, product, held))
-        if MODE < 2:
-            self.during(product)
+        self._totals.append(start_product(self.sweeper, product, held))
         self.sweeper.group.await_products(len(self.lagging))
-        if MODE == 2 and product is list(self.lagging)[-1]:
-            self.sweeper.group.barrier()
-            self.during(self._cover)
 
     def drain(self) -> None:
         """After the loop. The copies past its end write zeros, which must land before any reuse."""
-        if self.stages:
+        if self._totals:
+            self.sweeper.group.await_products(0, *self._totals)
+        if self.loads:
             self.sweeper.group.await_copies(0)
-        if self._running:
-            self.sweeper.group.await_products(0, *self._running)
+            self.barriers.now()
 
-    def _issue(self, trip: Int) -> None:
+    def _issue(self, trip: Int, tiles: Iterable[Value]) -> None:
         sweeper, counter = self.sweeper, self.loop.counter
         # A mask and not a branch, so that the copies can be issued among the products.
         exists = sweeper.index(counter.stop - trip) > 0
-        for stage, home in self.homes.items():
-            assert isinstance(stage.operand, Load)
+        for tile in tiles:
+            home = self.homes[tile]
             copy = replace(home, base=trip % self.copies * home.size)
-            with sweeper.sweep(sweeper.layouts.of_sweep[stage], Point(trips={counter: trip})) as at:
-                valid = sweeper.validity(stage.axes, at, exists)
-                source = sweeper.global_access(stage.operand, at, valid)
-                sweeper.group.copy_async(sweeper.tile_access(stage, at, copy), source)
-        sweeper.group.commit_copies()
+            with sweeper.sweep(sweeper.layouts.of_tile[tile], Point(trips={counter: trip})) as at:
+                valid = sweeper.validity(tile.axes, at, exists)
+                source = sweeper.global_access(self.loads[tile], at, valid)
+                sweeper.group.copy_async(sweeper.tile_access(tile, at, copy), source)

@@ -98,9 +98,13 @@ def shared_nests(
     return {first: run for first, run in nests.items() if len(run) > 1}
 
 
-def taken_from(program: Program) -> set[Value]:
+def taken_from(program: Program) -> dict[Value, list[Take]]:
     """The tiles that are read at other positions than the one being computed."""
-    return {take.operand for take, _ in walk(program.body) if isinstance(take, Take)}
+    taken: dict[Value, list[Take]] = {}
+    for take, _ in walk(program.body):
+        if isinstance(take, Take):
+            taken.setdefault(take.operand, []).append(take)
+    return taken
 
 
 class _Placer:

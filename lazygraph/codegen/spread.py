@@ -98,17 +98,17 @@ def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WA
     return layout | {minor: Spread.covering(extents[minor], run, near[minor], far)}
 
 
-def fragment_columns(extent: int, warps: Digit) -> Spread:
-    return Spread.covering(round_up(extent, FRAGMENT * warps.size), 2, Digit(4, 1), warps)
+def fragment_columns(extent: int, warps: Digit, run: int = 2) -> Spread:
+    return Spread.covering(round_up(extent, FRAGMENT * warps.size), run, Digit(4, 1), warps)
 
 
-def warpgroup_fragments(rows: Axis, columns: Axis, warps: int) -> Layout:
+def warpgroup_fragments(rows: Axis, columns: Axis, warps: int, run: int) -> Layout:
     """Each warp has one fragment's rows. Spare warpgroups share out whole panels of columns."""
     down = round_up(ceil_div(rows.extent, FRAGMENT), WARPGROUP)
     across = warps // down if columns.extent % (PANEL * warps // down) == 0 else 1
     return {
         rows: Spread(2, 1, Digit(8, 4), Digit(down, WARP)),
-        columns: fragment_columns(columns.extent, Digit.of(across, WARP * down)),
+        columns: fragment_columns(columns.extent, Digit.of(across, WARP * down), run),
     }
 
 

@@ -120,9 +120,13 @@ class Swizzled(Home):
     """
 
     panel: int = 0  # elements from the start of one to the next
+    run: int = 2  # rows are reordered so that a thread's columns of a product come in such runs
 
     def address(self, point: Point) -> Int:
         column, row = (point.at[axis].offset for axis in self.strides)
+        if self.run > 2:
+            held = row // (4 * self.run) * self.run + row % self.run
+            row = held // 2 * 8 + row // self.run % 4 * 2 + held % 2
         run = integers.exclusive_or(column % PANEL // 8, row % 8)
         return self.base + column // PANEL * self.panel + row * PANEL + run * 8 + column % 8
 
@@ -300,8 +304,8 @@ class Sweeper:
         self.emitter.store(access, self.emitter.splat(value.to(access.dtype), access.width))
 
     def allocate(self, tile: Value | Cell, copies: int = 1, private: bool = False) -> Home:
-        home = self.arrange(tile, private)
         space = Space.PRIVATE if private or tile not in self.layouts.shared else Space.LOCAL
+        home = self.arrange(tile, space is Space.LOCAL)
         spare = self._released[home.size * copies * tile.dtype.itemsize]
         if space is Space.LOCAL and spare:
             return replace(home, array=spare.pop())
@@ -313,15 +317,16 @@ class Sweeper:
         if home and home.array.space is Space.LOCAL:
             self._released[home.size * tile.dtype.itemsize].append(home.array)
 
-    def arrange(self, tile: Value | Cell, private: bool = False) -> Home:
+    def arrange(self, tile: Value | Cell, shared: bool) -> Home:
         """Where a tile's elements would lie, in an array that is yet to be allocated."""
-        layout, shared = self.layouts.of_tile[tile], tile in self.layouts.shared and not private
+        layout = self.layouts.of_tile[tile]
         by_register, array = self.layouts.threads > 1 and not shared, Array("", Space.PRIVATE)
         if shared and tile in self.layouts.swizzled:
             (rows, columns), padded = layout, self.layouts.padded
             panel = round_up(padded[rows], 8) * PANEL
             size = panel * ceil_div(padded[columns], PANEL)
-            return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel)
+            run = self.layouts.swizzled[tile]
+            return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel, run=run)
         strides, size = {}, 1
         for axis, spread in reversed(layout.items()):
             strides[axis] = size
@@ -385,7 +390,9 @@ class Sweeper:
     def _take(self, take: Take, point: Point) -> Register:
         home, along = self.homes[take.operand], take.along
         offset = point.resolve(take.position - along.start)
-        source = Point(point.at | {along: Coordinate(offset)}, point.lane, point.trips)
+        own = point.at[along] if home.by_register else Coordinate(offset)
+        there = Coordinate(offset, own.register + offset - own.offset)
+        source = Point(point.at | {along: there}, point.lane, point.trips)
         margins = (offset, along.extent - 1 - offset, *source.margins((along,)))
         mask = _all_of(self.holds(margin, point) for margin in dict.fromkeys(margins))
         access = self.access(home.array, take.dtype, home.address(source), point, mask=mask)

@@ -22,6 +22,7 @@ class Tiles:
     matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
     attention_wide: tuple[int, int] | None = None  # in halves, for heads of 129 to 256
     attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
+    frames: tuple[int, ...] = ()  # of the frame-wise rule in halves, if not a product's
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
     scan: int = 256  # elements that a task's running total takes at once
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
@@ -79,6 +80,7 @@ HOPPER_TILES = replace(
     attention_wide=(128, 64),
     attention_narrow=(64, 32),
     delta_chunk=(64, 64),
+    frames=(128, 32, 32, 128, 64, 128),
 )
 
 

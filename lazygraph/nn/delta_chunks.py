@@ -46,28 +46,28 @@ def delta_chunk_terms(
     b, head, i = lang.task(batch), lang.task(heads), lang.tile(time, size)
     j, m, depth = lang.twin(i), lang.twin(i), lang.span(k.shape[3])
 
-    def vectors(source: Any, at: lang.Index) -> lang.Tile:
-        tile = source[b, at, head // (heads // k.shape[2]), depth].astype(lg.float32)
+    def vectors(source: Any) -> lang.Tile:
+        tile = source[b, i, head // (heads // k.shape[2]), depth].astype(lg.float32)
         return unit(tile, depth) if normalize else tile
 
     channels = [depth] * (g.ndim - 3)
-    steps = lang.maximum(g[b, i, head, *channels].astype(lg.float32), _LEAST_G)
+    steps = lang.maximum(g[b, i, head, *channels].astype(lg.float32), _LEAST_G) / math.log(2)
     running, last = lang.cumsum(steps, i), lang.sum(steps, i)
     earlier = lang.take(running, i, j)
-    query, key, other = vectors(q, i) * scale, vectors(k, i), vectors(k, j)
-    others = other.astype(half)
+    query, key = vectors(q) * scale, vectors(k)
+    other = lang.take(key if channels else key.astype(half), i, j)
 
     def faded(rows: lang.Tile) -> lang.Tile:
         """`rows Kᵀ` times M, which stays inside the sum if each channel has its own."""
-        fade = lang.exp(lang.where(j <= i, running - earlier, -math.inf))
+        fade = lang.exp2(lang.where(j <= i, running - earlier, -math.inf))
         if channels:
             return lang.sum(rows * other * fade, depth)
-        return lang.dot(rows.astype(half), others) * fade
+        return lang.dot(rows.astype(half), other) * fade
 
     out.scores[b, head, i, j - j.start] = faded(query)
-    out.queries[b, head, i, depth] = query * lang.exp(running)
-    out.keys[b, head, i, depth] = key * lang.exp(last - running)
-    out.decay[b, head, i.start // size, *channels] = lang.exp(last)
+    out.queries[b, head, i, depth] = query * lang.exp2(running)
+    out.keys[b, head, i, depth] = key * lang.exp2(last - running)
+    out.decay[b, head, i.start // size, *channels] = lang.exp2(last)
 
     # Forward substitution, in blocks that double: a series would lose accuracy on repeated tokens.
     lower = lang.where(j < i, faded(key) * beta[b, i, head], 0).astype(half)
@@ -79,7 +79,7 @@ def delta_chunk_terms(
         inverse.set(lang.dot((-below).astype(half), lang.take(blocks, m, j), inverse))
     solve = (inverse * beta[b, i, head]).astype(half)
     out.solve[b, head, m, i - i.start] = solve
-    out.w[b, head, m, depth] = -lang.dot(solve, (key * lang.exp(running)).astype(half))
+    out.w[b, head, m, depth] = -lang.dot(solve, (key * lang.exp2(running)).astype(half))
     if out.values is not None:
         columns = lang.span(v.shape[3])
         out.values[b, i, head, columns] = v[b, i, head, columns]

@@ -57,6 +57,24 @@ class _Precision(NamedTuple):
         return lang.dot(self.round(left), self.round(right), initial)
 
 
+class _Blocks(NamedTuple):
+    rows: int  # of a summary, in one task
+    tokens: int  # that a summary takes at a time
+    state_columns: int  # in one task of the scan
+    depth: int
+    outputs: int  # tokens in one task of the last phase
+    columns: int
+
+    @staticmethod
+    def of(x: lg.Tensor, precision: _Precision) -> _Blocks:
+        tiles, is_half = x.device.target.tiles, precision.operand in dtypes.HALVES
+        if is_half and tiles.frames and x.shape[4] <= tiles.frames[0]:
+            return _Blocks(*tiles.frames)
+        rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
+        _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
+        return _Blocks(rows, tokens, max(tiles.delta_columns, 16), depth, rows, columns)
+
+
 def _vectors(
     source: Any, features: FrameFeatures | None, at: tuple[lang.Index, ...], dtype: DType
 ) -> tuple[lang.Tile, lang.Tile]:
@@ -67,7 +85,7 @@ def _vectors(
         return x, x
     x = x * features.inverse_norm[b, frame, tokens] * features.weight[head, depth]
     x = lang.maximum(x.astype(dtype), 0) * features.scale
-    partner = lang.take(x, depth, depth + 1 - depth % 2 * 2)
+    partner = lang.take(x, depth, depth // 2 * 2 + 1 - depth % 2)
     rotated = x * features.cos[frame, tokens, depth] + partner * features.sin[frame, tokens, depth]
     return rotated.astype(dtype), x
 
@@ -81,23 +99,23 @@ def frame_summaries(
     beta: Any,
     features: FrameFeatures | None,
     precision: _Precision,
-    blocks: tuple[int, int],
+    blocks: _Blocks,
 ) -> None:
     """A task sums a block of rows over one frame. Without `v`, these are the denominator's."""
-    (batch, frames, size, heads, dk), (height, step), wide = k.shape, blocks, precision.wide
+    (batch, frames, size, heads, dk), wide = k.shape, precision.wide
     b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
-    rows, depth, columns = lang.tile(dk, height), lang.span(dk), lang.span(write.shape[4])
+    rows, depth, columns = lang.tile(dk, blocks.rows), lang.span(dk), lang.span(write.shape[4])
     erased = lang.carry(0, rows, depth, dtype=wide)
-    written = lang.carry(0, *([rows] if v is None else [rows, columns]), dtype=wide)
-    for tokens in lang.tiles(size, block=step):
+    written = lang.carry(0, rows, columns, dtype=wide)
+    for tokens in lang.tiles(size, block=blocks.tokens):
         rotated, plain = _vectors(k, features, (b, frame, tokens, head, depth), wide)
         keys = plain if v is None else rotated
-        weighted = lang.take(keys, depth, rows) * beta[b, frame, tokens, head].astype(wide)
-        erased.set(precision.dot(weighted, keys, erased))
-        if v is None:
-            written += lang.sum(weighted, tokens)
-        else:
-            written.set(precision.dot(weighted, v[b, frame, tokens, head, columns], written))
+        weighted = keys * beta[b, frame, tokens, head].astype(wide)
+        own = lang.take(weighted.astype(precision.operand), depth, rows)
+        erased.set(precision.dot(own, keys, erased))
+        ones = lang.where(tokens + columns >= 0, 1.0, 0.0)
+        values = ones if v is None else v[b, frame, tokens, head, columns]
+        written.set(precision.dot(own, values, written))
     erase[b, frame, head, rows, depth] = erased
     write[b, frame, head, rows, columns] = written
 
@@ -112,15 +130,15 @@ def frame_scan(
     g: Any,
     reverse: bool,
     precision: _Precision,
-    blocks: tuple[int, int],
+    blocks: _Blocks,
 ) -> None:
     """The state's columns are independent, so a task keeps a block of them for all the frames.
 
     `history` gets the state that each frame reads, plus the `other` direction's if there is one.
     """
-    (batch, frames, heads, dk, dv), (width, step), wide = write.shape, blocks, precision.wide
+    (batch, frames, heads, dk, dv), wide = write.shape, precision.wide
     b, head = lang.task(batch), lang.task(heads)
-    rows, columns = lang.span(dk), lang.tile(dv, width)
+    rows, columns = lang.span(dk), lang.tile(dv, blocks.state_columns)
     initial = 0 if state is None else state[b, head, rows, columns]
     memory = lang.carry(initial, rows, columns, dtype=wide)
 
@@ -129,15 +147,15 @@ def frame_scan(
 
     for trip in lang.range(frames):
         frame = frames - 1 - trip if reverse else trip
-        at = (b, frame, head, rows, columns)
+        at, gate = (b, frame, head, rows, columns), g[b, frame, head].astype(wide)
         if reverse:  # a frame sees itself only in the forward scan
             record(*at)
         # In blocks, since all of `erase` may not fit in local memory.
         erased, held = lang.carry(0, rows, columns, dtype=wide), memory.astype(precision.operand)
-        for depth in lang.tiles(dk, block=step):
+        for depth in lang.tiles(dk, block=blocks.depth):
             part = lang.take(held, rows, depth)
             erased.set(precision.dot(erase[b, frame, head, rows, depth], part, erased))
-        memory.set((memory - erased) * g[b, frame, head].astype(wide) + write[at])
+        memory.set((memory - erased) * gate + write[at])
         if not reverse:
             record(*at)
     if state is not None:
@@ -153,15 +171,15 @@ def frame_outputs(
     z: Any,
     features: FrameFeatures | None,
     precision: _Precision,
-    blocks: tuple[int, int, int],
+    blocks: _Blocks,
 ) -> None:
     """Given `z`, it stores the `denominator`, or divides by it if there is nowhere to store it."""
-    (batch, frames, size, heads, dv), (height, width, step) = out.shape, blocks
+    batch, frames, size, heads, dv = out.shape
     b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
-    tokens, columns = lang.tile(size, height), lang.tile(dv, width)
+    tokens, columns = lang.tile(size, blocks.outputs), lang.tile(dv, blocks.columns)
     mixed = lang.carry(0, tokens, columns, dtype=precision.wide)
     total = lang.carry(0, tokens, dtype=precision.wide)
-    for depth in lang.tiles(q.shape[4], block=step):
+    for depth in lang.tiles(q.shape[4], block=blocks.depth):
         rotated, plain = _vectors(q, features, (b, frame, tokens, head, depth), precision.wide)
         mixed.set(precision.dot(rotated, m[b, frame, head, depth, columns], mixed))
         if z is not None:
@@ -179,11 +197,6 @@ class _Scan(NamedTuple):
     reverse: bool
 
 
-def _product_blocks(x: lg.Tensor, precision: _Precision) -> tuple[int, int, int]:
-    tiles = x.device.target.tiles
-    return tiles.matmul_half if precision.operand in dtypes.HALVES else tiles.matmul
-
-
 def _history(
     k: lg.Tensor,
     v: lg.Tensor | None,
@@ -194,9 +207,7 @@ def _history(
 ) -> lg.Tensor:
     """The M that each frame's queries read, or without `v` the z."""
     (batch, frames, _, heads, dk), dv = k.shape, 1 if v is None else v.shape[4]
-    tiles, (height, _, step) = k.device.target.tiles, _product_blocks(k, precision)
-    _, keys = tiles.attention_half if precision.operand in dtypes.HALVES else tiles.attention
-    width = max(tiles.delta_columns, min(tiles.delta_chunk[1], 16))
+    blocks = _Blocks.of(k, precision)
 
     def matrices(columns: int, dtype: DType) -> lg.Tensor:
         return lg.empty((batch, frames, heads, dk, columns), dtype, k.device)
@@ -205,11 +216,11 @@ def _history(
     for scan in scans:
         if history is None or scan.beta is not scans[0].beta:
             erase, write = matrices(dk, precision.operand), matrices(dv, precision.wide)
-            frame_summaries(erase, write, k, v, scan.beta, features, precision, (height, keys))
+            frame_summaries(erase, write, k, v, scan.beta, features, precision, blocks)
         # Only what a product reads next is rounded; a sum still to be added to is not.
         is_operand = v is not None and scan is scans[-1]
         other, history = history, matrices(dv, precision.operand if is_operand else precision.wide)
-        held, blocks = None if scan.reverse else state, (width, step)
+        held = None if scan.reverse else state
         frame_scan(history, other, held, erase, write, scan.g, scan.reverse, precision, blocks)
     return history
 
@@ -317,5 +328,5 @@ def frame_delta_rule(
     z = _history(k, None, z_state, scans, k_features, rounding) if has_z else None
     out = lg.empty(v.shape, dtype, v.device)
     denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
-    frame_outputs(out, denominator, q, m, z, q_features, rounding, _product_blocks(q, rounding))
+    frame_outputs(out, denominator, q, m, z, q_features, rounding, _Blocks.of(q, rounding))
     return out if denominator is None else (out, denominator)

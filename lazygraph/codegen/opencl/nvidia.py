@@ -162,9 +162,11 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def copy_async(self, target: Access, source: Access) -> None:
         valid = ("1",) if source.mask is None else source.mask.code
-        size = " + ".join(f"({test} ? {16 // len(valid)} : 0)" for test in valid)
+        nbytes = target.width * target.dtype.itemsize
+        size = " + ".join(f"({test} ? {nbytes // len(valid)} : 0)" for test in valid)
         inputs = [self._local(target), f'"l"({self.address(source)})', f'"r"({size})']
-        self._asm("cp.async.cg.shared.global [%0], [%1], 16, %2", [], inputs, memory=True)
+        text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}, %2"
+        self._asm(text, [], inputs, memory=True)
 
     def commit_copies(self) -> None:
         self._asm("cp.async.commit_group", [], [], memory=True)
