@@ -16,6 +16,7 @@ from targets import add_into, add_one
 import lazygraph as lg
 from lazygraph import schedule
 from lazygraph.errors import CompilerError
+from lazygraph.ir.region import Region
 from lazygraph.ir.uop import Op
 from lazygraph.schedule import dependencies, memory, steps
 from lazygraph.tensor.evaluate import plans
@@ -224,6 +225,20 @@ def test_the_verifier_misses_no_edge_that_is_needed(patch, window):
         for edge in needed.edges:
             with pytest.raises(CompilerError, match="they need an edge"):
                 verify_module.verify(graph, made, nx.restricted_view(edges, [], [edge]))
+
+
+def test_regions_that_the_verifier_takes_to_interleave_share_no_byte():
+    generator, count = random.Random(0), 0
+    for _ in range(2000):
+        steps = [1, *sorted(generator.sample([2, 3, 4, 6, 8, 12, 24], 2))]
+        pair = [
+            Region(generator.randrange(12), tuple((n, generator.randint(1, 3)) for n in steps))
+            for _ in range(2)
+        ]
+        if sys.modules["lazygraph.schedule.verify"]._interleave(*pair):
+            assert not pair[0].overlaps(pair[1])
+            count += 1
+    assert count > 100
 
 
 def test_a_long_plan_is_verified(patch):

@@ -182,11 +182,23 @@ class _Verifier:
 def _meet(first: _Touch, second: _Touch) -> bool:
     regions = first.regions + second.regions
     low, high = max(region.start for region in regions), min(region.stop for region in regions)
-    if low >= high:
+    if low >= high or any(_interleave(a, b) for a, b in product(first.regions, second.regions)):
         return False
     # Gaps are looked for only in regions that start near their buffer, as a wild index's do not.
     gapped = [r for r in regions if len(r.runs) > 1 and r.start >= -_MARGIN - high]
     return not gapped or bool(np.all([_bytes(r, low, high) for r in gapped], axis=0).any())
+
+
+def _interleave(first: Region, second: Region) -> bool:
+    """Whether they keep to different parts of some period, as two columns of a matrix do."""
+    for period, _ in first.runs[1:]:
+        near, far = (
+            1 + sum(step * (count - 1) for step, count in region.runs if step % period)
+            for region in (first, second)
+        )
+        if near <= (second.start - first.start) % period <= period - far:
+            return True
+    return False
 
 
 def _bytes(region: Region, low: int, high: int) -> np.ndarray:
