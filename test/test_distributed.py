@@ -14,6 +14,10 @@ def test_collectives_give_numpys_answers(device):
     assert succeed(count, "-m", "ranks.collectives", device).split() == [total]
 
 
+def test_two_ranks_train_to_one_ranks_loss_curve():
+    assert float(succeed(2, "-m", "ranks.training")) < 1e-4
+
+
 @pytest.mark.parametrize(
     ("statement", "messages"),
     [

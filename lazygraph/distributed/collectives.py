@@ -1,4 +1,7 @@
-"""The collectives. Every rank must call the same ones in the same order, on tensors alike."""
+"""The collectives. Every rank must call the same ones in the same order, on tensors alike.
+
+Their gradients are those of the sum of all the ranks' losses.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,8 @@ import lazygraph as lg
 
 from ..ir import dtypes
 from ..tensor import shapes
-from .exchange import Kind, exchange
-from .job import rank, size
+from .exchange import Kind, barrier, exchange
+from .job import rank, size, world
 
 
 def all_reduce(x: Any, op: str = "sum") -> lg.Tensor:
@@ -38,15 +41,37 @@ def all_gather(x: Any, axis: int = 0) -> lg.Tensor:
 
 def broadcast(x: Any, root: int = 0) -> lg.Tensor:
     """The root's `x`. On other ranks `x` gives only the shape, dtype and device."""
+    return _spread(lg.asarray(x), _checked("broadcast", root))
+
+
+def broadcast_object(value: Any, root: int = 0) -> Any:
+    """The root's Python value, by pickling. Like `barrier`, it waits at once."""
+    root = _checked("broadcast_object", root)
+    barrier()
+    return world.bcast(value, root)
+
+
+def _checked(name: str, root: int) -> int:
     if not 0 <= operator.index(root) < size():
-        raise ValueError(f"broadcast: root must be a rank from 0 to {size() - 1}, got {root}")
-    return exchange(Kind.BROADCAST, lg.asarray(x), operator.index(root))
+        raise ValueError(f"{name}: root must be a rank from 0 to {size() - 1}, got {root}")
+    return operator.index(root)
 
 
+def _at_root(g: lg.Tensor, result: lg.Tensor, x: lg.Tensor, root: int) -> tuple[Any, None]:
+    return lg.where(rank() == root, all_reduce(g), 0), None
+
+
+@lg.custom_gradient(_at_root)
+def _spread(x: lg.Tensor, root: int) -> lg.Tensor:
+    return exchange(Kind.BROADCAST, x, root)
+
+
+@lg.custom_gradient(lambda g, *_: all_reduce(g))
 def _summed(x: lg.Tensor) -> lg.Tensor:
     return exchange(Kind.ALL_REDUCE, x)
 
 
+@lg.custom_gradient(lambda g, *_: all_reduce(g)[rank()])
 def _stacked(x: lg.Tensor) -> lg.Tensor:
     parts = lg.empty((size(), *x.shape), x.dtype, "cpu")
     parts[rank(), ...] = x.to_device("cpu")

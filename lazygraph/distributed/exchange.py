@@ -1,7 +1,7 @@
 """A collective as a kernel, which works on one buffer in place by calling MPI.
 
-Each one also writes the tensor `_turn`. So every schedule has them in program order, and evaluating
-one evaluates all before it, even those whose results this rank has dropped.
+Each one also advances the counter `_turn`. So every schedule has them in program order, and
+evaluating one evaluates all before it, even those whose results this rank has dropped.
 
 Ranks compare what they are about to do before they do it, and exiting counts as a collective. So
 ranks that disagree end the job with a message, where MPI would hang or give wrong data.
@@ -12,10 +12,10 @@ from __future__ import annotations
 import atexit
 import ctypes
 import os
+import struct
 import time
 import traceback
 import zlib
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -27,12 +27,13 @@ from lazygraph import lang
 from ..ir import dtypes
 from ..ir.symbol import wrap
 from ..ir.view import View, capacity
+from ..tensor.recording import Rule
 from ..tensor.storage import tracing
 from ..tensor.untraced import untraced
 from .job import MPI, abort, rank, size, world
 
 _MAX_ELEMENTS = 2**31 - 1  # MPI counts in C ints
-_PATIENCE = 0.05  # seconds that a rank waits for the others before it sleeps between looks
+_SPIN = _LONGEST_NAP = 0.001  # seconds
 _DTYPES = sorted(dtypes.ALL, key=str)
 _SUMMED = {
     lg.int64: MPI.INT64_T,
@@ -70,69 +71,83 @@ class _Request(NamedTuple):
 
 
 _WORDS = len(_Request._fields)
+_HEADER = struct.Struct(f"<{1 + _WORDS}q")  # the turn, then the request
 _SOURCE = """
-define void @body(i64 %task, ptr %turn, i64 %function, ptr %data, {request}) {{
+define void @body(i64 %task, i64 %function, ptr %turn, ptr %data, i64 %nbytes, {request}) {{
   %host = inttoptr i64 %function to ptr
-  call void %host(ptr %data, {request})
+  call void %host(ptr %turn, ptr %data, i64 %nbytes, {request})
   ret void
 }}""".format(request=", ".join(f"i64 %{name}" for name in _Request._fields))
 
+_done = np.zeros(1, np.int64)
 with untraced():
-    _turn = lg.asarray([0], device="cpu")
+    _turn = lg.asarray(_done, device="cpu", copy=False)
+# A read on the host inside `grad` runs a copy of the graph, counter and all, perhaps on one rank
+# only. These are the results of the collectives that have so run ahead of their turn.
+_early: dict[int, bytes] = {}
 
 
-def _meet(request: _Request) -> None:
-    """Wait until every rank has come to this request. MPI's own waiting need not yield the core."""
-    own = np.array(request).tobytes()
+def _meet(turn: int, request: _Request) -> None:
+    """Wait until every rank has come to this request. MPI's own waiting would never sleep."""
+    own = _HEADER.pack(turn, *request)
     everyones = bytearray(len(own) * size())
     arrival, began = world.Iallgather(own, everyones), time.monotonic()
     while not arrival.Test():
-        if time.monotonic() - began < _PATIENCE:
-            os.sched_yield()
-        else:
-            time.sleep(0.001)
+        if (waited := time.monotonic() - began) > _SPIN:
+            time.sleep(min(waited / 16, _LONGEST_NAP))
     if everyones != own * size():
-        asked = [_Request(*row) for row in np.frombuffer(everyones, int).reshape(-1, _WORDS)]
-        other = next(at for at, theirs in enumerate(asked) if theirs != asked[0])
-        detail = ", in another shape" * (str(asked[0]) == str(asked[other]))
-        abort(f"ranks disagree: rank 0 {asked[0]}, but rank {other} {asked[other]}{detail}")
+        abort(_disagreement(list(_HEADER.iter_unpack(everyones))))
 
 
-def _communicate(address: int, request: _Request) -> None:
-    dtype, count, room = _DTYPES[request.dtype], request.span, request.room
-    parts = size() if request.kind == Kind.ALL_GATHER else 1
-    memory = MPI.buffer.fromaddress(address, parts * room * dtype.itemsize)
+def _disagreement(headers: list[tuple[int, ...]]) -> str:
+    other = next(at for at, header in enumerate(headers) if header != headers[0])
+    first, second = (str(_Request(*headers[at][1:])) for at in (0, other))
+    if first == second:
+        second += ", in another shape" if headers[0][0] == headers[other][0] else ", out of turn"
+    return f"ranks disagree: rank 0 {first}, but rank {other} {second}"
+
+
+def _communicate(memory: Any, request: _Request) -> None:
+    dtype, span = _DTYPES[request.dtype], request.span
     if request.kind == Kind.ALL_REDUCE:
-        world.Allreduce(MPI.IN_PLACE, (memory, count, _SUMMED[dtype]))
+        world.Allreduce(MPI.IN_PLACE, (memory, span, _SUMMED[dtype]))
     elif request.kind == Kind.BROADCAST:
-        world.Bcast((memory, count, _MOVED[dtype.itemsize]), request.root)
+        world.Bcast((memory, span, _MOVED[dtype.itemsize]), request.root)
     else:
-        places = [count] * parts, [part * room for part in range(parts)]
+        places = [span] * size(), [part * request.room for part in range(size())]
         world.Allgatherv(MPI.IN_PLACE, (memory, places, _MOVED[dtype.itemsize]))
 
 
-def _or_abort(action: Callable[[], Any]) -> None:
-    """For where Python would only print an exception and carry on."""
-    try:
-        action()
-    except BaseException:
-        abort(f"rank {rank()} failed in a collective:\n{traceback.format_exc()}")
+def _take_turn(counter: Any, memory: Any, request: _Request) -> None:
+    turn, counter[0] = counter[0], counter[0] + 1
+    if turn in _early:
+        memory[:] = _early[turn] if turn >= _done[0] else _early.pop(turn)
+        return
+    _meet(turn, request)
+    _communicate(memory, request)
+    if turn >= _done[0]:
+        _early[turn] = bytes(memory)
 
 
-@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (1 + _WORDS))
-def _host_call(address: int, *words: int) -> None:
+def _fail() -> None:
+    """For an exception that Python would only print, and carry on."""
+    abort(f"rank {rank()} failed in a collective:\n{traceback.format_exc()}")
+
+
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64), *[ctypes.c_int64] * (2 + _WORDS))
+def _host_call(counter: Any, address: int, nbytes: int, *words: int) -> None:
     """Runs in the middle of a table, on whichever of the pool's threads takes the task."""
-
-    def action() -> None:
-        _meet(request := _Request(*words))
-        _communicate(address, request)
-
-    _or_abort(action)
+    try:
+        _take_turn(counter, MPI.buffer.fromaddress(address, nbytes), _Request(*words))
+    except BaseException:
+        _fail()
 
 
 def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
     """The result of a collective on a copy of `x`. To gather, its first axis counts the ranks."""
-    name, whole = kind.name.lower(), x._view.shape
+    name, whole, record = kind.name.lower(), x._view.shape, tracing.recording
+    if record and record.batches:
+        raise lg.TraceError(f"{name}: vmap cannot map a collective; call it on the whole batch")
     if capacity(whole) > _MAX_ELEMENTS:
         raise ValueError(f"{name}: shape {x.shape} is past the limit of 2**31 - 1 elements")
     if capacity(whole) == 0:
@@ -149,27 +164,34 @@ def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
 
     def call(turn: Any, data: Any, request: _Request) -> None:
         function = ctypes.cast(_host_call, ctypes.c_void_p).value
-        lang.native(turn, function, data, *request, reads=[data], writes=[turn, data], llvm=_SOURCE)
+        words = capacity(whole) * x.dtype.itemsize, *request
+        lang.native(function, turn, data, *words, reads=[data], writes=[turn, data], llvm=_SOURCE)
 
     call.__name__ = name
     result = x.copy() if x.device is _turn.device else x.to_device("cpu")
     lg.kernel(call)(_turn, result._with(View.of((capacity(whole),))), request)
+    if record:  # or else the next collective would seem to depend on this one's data
+        record.add(Rule(name, (_turn._value(),)))
+        record.unrepeatable.add(result._value())
     return result.to_device(x.device)
 
 
 def _catch_up(kind: Kind) -> None:
     _turn.realize()
-    _meet(_Request(kind))
+    _meet(_done.item(), _Request(kind))
 
 
 def barrier() -> None:
     """Run this rank's pending collectives, and wait until every rank has done so."""
-    if tracing.trace is not None:
-        raise lg.TraceError("barrier: a replay would not wait; call it outside jit")
+    if tracing.trace or tracing.recording:
+        raise lg.TraceError("barrier: it waits at once, so call it outside jit, grad and vmap")
     _catch_up(Kind.BARRIER)
 
 
 @atexit.register
 def _leave(process: int = os.getpid()) -> None:
     if os.getpid() == process and not MPI.Is_finalized() and size() > 1:
-        _or_abort(lambda: _catch_up(Kind.EXIT))
+        try:
+            _catch_up(Kind.EXIT)
+        except BaseException:
+            _fail()

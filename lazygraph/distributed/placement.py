@@ -26,10 +26,10 @@ def take_share(neighbours: Any) -> None:
     settings.threads = settings.threads or max(default_threads() // len(rivals), 1)
     if settings.threads * len(rivals) <= len(cores):
         ordered = sorted(cores, key=_position)
-        os.sched_setaffinity(0, share_of(ordered, rivals.index(neighbours.rank), len(rivals)))
+        os.sched_setaffinity(0, _share(ordered, rivals.index(neighbours.rank), len(rivals)))
 
 
-def share_of(cores: list[int], number: int, count: int) -> list[int]:
+def _share(cores: list[int], number: int, count: int) -> list[int]:
     return cores[number * len(cores) // count : (number + 1) * len(cores) // count]
 
 

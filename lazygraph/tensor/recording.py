@@ -64,6 +64,7 @@ class Batch:
 class Recording:
     def __init__(self) -> None:
         self.rules: dict[UOp, Rule] = {}
+        self.unrepeatable: set[UOp] = set()  # values that `checkpoint` keeps: other ranks made them
         self.levels: list[Level] = []
         self.batches: list[Batch] = []
         self._evaluated: dict[UOp, UOp] = {}  # the copies of nodes that tensors still hold

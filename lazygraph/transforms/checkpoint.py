@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from ..ir.uop import Op, UOp, next_serial
 from ..tensor import Tensor
 from ..tensor.custom import join, split
-from ..tensor.recording import Level, Rule, copy_graph, derivative_order, recording
+from ..tensor.recording import Level, Rule, copy_graph, derivative_order, readable, recording
 from .pullback import pull_back
 
 P = ParamSpec("P")
@@ -57,7 +57,11 @@ def _gradient(
     with recording() as record:
         start = next_serial()
         given = [tensor._value().derive(Op.COPY) for tensor in inputs]
-        copies = copy_graph(nodes, dict(zip(sources, given)))
+        kept = {
+            node: readable(node).derive(Op.COPY) for node in nodes if node in record.unrepeatable
+        }
+        record.unrepeatable.update(kept.values())
+        copies = copy_graph((x for x in nodes if x not in kept), dict(zip(sources, given)) | kept)
         for node in nodes:
             if rule := record.rules.get(node):
                 record.add(rule.map(copies.__getitem__))

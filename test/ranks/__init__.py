@@ -21,7 +21,7 @@ _ENVIRONMENT = {
 }
 
 
-def launch(count, *arguments, options=(), **variables):
+def launch(count, *arguments, options=(), input="", **variables):
     """Run `python *arguments` on `count` ranks."""
     if not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")):
         pytest.skip("needs mpiexec and mpi4py")
@@ -29,9 +29,7 @@ def launch(count, *arguments, options=(), **variables):
     paths = os.pathsep.join([str(folder.parent), str(folder), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": paths} | variables
     command = ["mpiexec", "-n", str(count), *options, sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
-    )
+    return subprocess.run(command, env=environment, input=input, capture_output=True, text=True)
 
 
 def succeed(count, *arguments, **keywords):

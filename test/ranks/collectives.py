@@ -95,6 +95,61 @@ def check_any_order_of_evaluation():
             same(last, everyones.sum(0)[0])
 
 
+def check_gradients():
+    """The loss of the whole job is the sum of the ranks' own."""
+    (everyones, x), (weights, w) = data(4), data(3, 4 * SIZE, seed=1)
+
+    def loss(x):
+        terms = w[0, :4] * all_reduce(x * x), w[1] * all_gather(x), w[2, :4] * broadcast(x, 1)
+        return sum(term.sum() for term in terms)
+
+    total = weights.sum(0)
+    expected = 2 * everyones[RANK] * total[0, :4] + total[1].reshape(SIZE, 4)[RANK]
+    expected += total[2, :4] * (RANK == 1)
+    step = lg.jit(lg.grad(loss))
+    for found in (step(x), step(x)):
+        same(found, expected)
+    same(lg.grad(lambda x: lg.grad(loss)(x).sum())(x), 2 * total[0, :4])
+
+
+def check_checkpoint_does_not_communicate_again():
+    everyones, x = data(4)
+    distributed.barrier()
+    inner = lg.checkpoint(lambda x: all_reduce(x) ** 2)
+    gradient = lg.grad(lg.checkpoint(lambda x: inner(x).sum()))(x)
+    assert [kernel.name for kernel in lg.plan(gradient).kernels].count("all_reduce") == 2
+    same(gradient, 2 * SIZE * everyones.sum(0))
+
+
+def check_one_rank_may_look_inside_grad():
+    everyones, x = data(4)
+    pending = all_reduce(x)
+
+    def loss(x):
+        total = all_reduce(x + pending)
+        for _ in range(2 * (RANK == 0)):
+            same(total, everyones.sum(0) * (1 + SIZE))
+        return (all_reduce(total) * x).sum()
+
+    same(lg.grad(loss)(x), everyones.sum(0) * (2 + SIZE) * SIZE)
+
+
+def check_buckets():
+    (matrices, a), (vectors, b) = data(3, 4), data(4, seed=1)
+    grads = {"a": a.T, "more": [b, None, b.astype(lg.float16), b[0]]}
+    for limit, count in [(0, 4), (48, 3), (1000, 2)]:
+        distributed.barrier()
+        means = distributed.average_gradients(grads, limit)
+        b, nothing, half, scalar = means["more"]
+        plan = lg.plan(means["a"], b, half, scalar)
+        assert [kernel.name for kernel in plan.kernels].count("all_reduce") == count
+        assert nothing is None and half.dtype == lg.float16
+    plan.run()
+    assert_allclose(means["a"].numpy(), matrices.mean(0).T, rtol=1e-6)
+    assert_allclose([scalar.item(), *b.numpy()], vectors.mean(0)[[0, 0, 1, 2, 3]], rtol=1e-6)
+    assert_allclose(half.numpy(), vectors.mean(0), rtol=1e-3)
+
+
 def check_the_plan():
     distributed.barrier()
     _, x = data(4)
@@ -120,6 +175,8 @@ def check_errors():
         all_reduce(lg.zeros(2**31))
     with pytest.raises(lg.TraceError, match="barrier"):
         lg.jit(distributed.barrier)()
+    with pytest.raises(lg.TraceError, match="vmap cannot map a collective"):
+        lg.vmap(all_reduce)(x)
 
 
 with lg.configure(device=sys.argv[1]):
