@@ -56,26 +56,26 @@ class _Operands(NamedTuple):
 @lg.kernel
 def attention_by_queries(dq: Any, x: _Operands, scoring: _Scoring, blocks: tuple[int, int]) -> None:
     (batch, heads, time, _), wide = x.q.shape, x.mean.dtype
-    b, head, t = lang.task(batch), lang.task(heads), lang.tile(time, blocks[1])
+    b, head, t = lang.task(batch), lang.task(heads), lang.tile(time, blocks[0])
     shared, stop = head // (heads // x.k.shape[1]), x.k.shape[2]
     depth, columns = lang.span(x.q.shape[3]), lang.span(x.v.shape[3])
     if scoring.lengths is not None:
         stop = lang.minimum(stop, scoring.lengths[b])
     if scoring.offset is not None:
-        stop = lang.minimum(stop, t.start + blocks[1] + scoring.shift(b))
+        stop = lang.minimum(stop, t.start + blocks[0] + scoring.shift(b))
 
     queries, cotangent, mean = x.q[b, head, t, depth], x.g[b, head, t, columns], x.mean[b, head, t]
     peak, total = lang.carry(-math.inf, t, dtype=wide), lang.carry(0, t, dtype=wide)
-    summed = lang.carry(0, depth, t, dtype=wide)
-    for key in lang.tiles(stop, block=blocks[0]):
+    summed = lang.carry(0, t, depth, dtype=wide)
+    for key in lang.tiles(stop, block=blocks[1]):
         keys = x.k[b, shared, key, depth]
-        scores = scoring.scores(lang.dot(keys, queries), lang.where, b, head, t, key)
+        scores = scoring.scores(lang.dot(queries, keys), lang.where, b, head, t, key)
         new_peak = lang.maximum(peak, lang.max(scores, key))
         base = lang.where(new_peak == -math.inf, 0, new_peak)
         weights, shrink = lang.exp(scores - base), lang.exp(peak - base)
-        slopes = weights * (lang.dot(x.v[b, shared, key, columns], cotangent) - mean)
+        slopes = weights * (lang.dot(cotangent, x.v[b, shared, key, columns]) - mean)
         total.set(total * shrink + lang.sum(weights, key))
-        summed.set(lang.dot(keys, slopes.astype(keys.dtype), summed * shrink))
+        summed.set(lang.dot(slopes.astype(keys.dtype), x.k[b, shared, key, depth], summed * shrink))
         peak.set(new_peak)
     dq[b, head, t, depth] = summed * lang.where(total == 0, 0, scoring.scale / total)
     x.log_total[b, head, t] = lang.where(total == 0, 0, peak + lang.log(total))
@@ -86,21 +86,21 @@ def attention_by_keys(
     dk: Any, dv: Any, x: _Operands, scoring: _Scoring, blocks: tuple[int, int]
 ) -> None:
     (batch, heads, time, _), wide = x.q.shape, x.mean.dtype
-    b, shared, key = lang.task(batch), lang.task(x.k.shape[1]), lang.tile(x.k.shape[2], blocks[1])
+    b, shared, key = lang.task(batch), lang.task(x.k.shape[1]), lang.tile(x.k.shape[2], blocks[0])
     depth, columns, group = lang.span(x.q.shape[3]), lang.span(x.v.shape[3]), heads // x.k.shape[1]
     first = 0 if scoring.offset is None else lang.maximum(key.start - scoring.shift(b), 0)
 
     keys, values = x.k[b, shared, key, depth], x.v[b, shared, key, columns]
-    to_keys, to_values = (lang.carry(0, axis, key, dtype=wide) for axis in (depth, columns))
+    to_keys, to_values = (lang.carry(0, key, axis, dtype=wide) for axis in (depth, columns))
     for head in lang.range(shared * group, (shared + 1) * group):
-        for t in lang.tiles(first, time, block=blocks[0]):
+        for t in lang.tiles(first, time, block=blocks[1]):
             queries, cotangent = x.q[b, head, t, depth], x.g[b, head, t, columns]
-            scores = scoring.scores(lang.dot(queries, keys), lang.where, b, head, t, key)
+            scores = scoring.scores(lang.dot(keys, queries), lang.where, b, head, t, key)
             weights = lang.exp(scores - x.log_total[b, head, t])
-            slopes = weights * (lang.dot(cotangent, values) - x.mean[b, head, t])
+            slopes = weights * (lang.dot(values, cotangent) - x.mean[b, head, t])
             slopes = lang.where(weights == 0, 0, slopes)  # a key that is unseen may hold anything
-            to_values.set(lang.dot(cotangent, weights.astype(keys.dtype), to_values))
-            to_keys.set(lang.dot(queries, slopes.astype(keys.dtype), to_keys))
+            to_values.set(lang.dot(weights.astype(keys.dtype), x.g[b, head, t, columns], to_values))
+            to_keys.set(lang.dot(slopes.astype(keys.dtype), x.q[b, head, t, depth], to_keys))
     dk[b, shared, key, depth] = to_keys * scoring.scale
     dv[b, shared, key, columns] = to_values
 
