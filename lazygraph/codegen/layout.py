@@ -122,8 +122,8 @@ class Layouts:
             return 2
         columns, sizes = products[0].axes[1], [2]
         for product in products:
-            sweep, is_tall = self.sweeps[product.right], product.method is Method.WARPGROUP
-            if not is_tall or product.right.axes[-1] is columns or sweep.kept:
+            right, is_tall = product.right, product.method is Method.WARPGROUP
+            if not is_tall or right.axes[-1] is columns or self.sweeps[right].kept:
                 return 2
         for root, sweep in self.sweeps.items():
             if isinstance(root, Store) and columns in root.axes:

@@ -124,19 +124,20 @@ def scaled_dot_product_attention(
             f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not match"
             + ("" if enable_gqa or not fits else "; grouped heads need enable_gqa=True")
         )
-    for label, rows in (("lengths", lengths), ("offset", offset)):
-        if isinstance(rows, lg.Tensor) and rows.shape != (batch,):
-            raise ValueError(f"{name}: {label} should have shape {(batch,)}, not {rows.shape}")
+    for label, each in (("lengths", lengths), ("offset", offset)):
+        if isinstance(each, lg.Tensor) and each.shape != (batch,):
+            raise ValueError(f"{name}: {label} should have shape {(batch,)}, not {each.shape}")
     dtype = lg.result_type(query, key, value, 0.0)
     operand, tiles = operand_type(name, precision, dtype), query.device.target.tiles
-    blocks = tiles.attention_half if operand in dtypes.HALVES else tiles.attention
     if attn_mask is not None:
         attn_mask = lg.broadcast_to(
             lg.asarray(attn_mask, device=query.device), (batch, heads, time, key.shape[2])
         )
 
     most = [greatest(unwrap(size)) for size in (batch, time, key.shape[2])]
-    tasks = most[0] * shared * ceil_div(most[1] * heads // max(shared, 1), blocks[0])
+    rows = most[1] * heads // max(shared, 1)
+    blocks = tiles.attention_blocks(operand in dtypes.HALVES, rows, max(depth, value.shape[3]))
+    tasks = most[0] * shared * ceil_div(rows, blocks[0])
     parts = max(1, min(tiles.attention_tasks // max(tasks, 1), most[2] // blocks[1]))
     kept = dtype if parts == 1 else dtypes.accumulator(dtype)
     out = lg.empty((parts, batch, time, heads, value.shape[3]), kept, query.device)
