@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -96,6 +97,7 @@ ARCHITECTURES = CONFIGS | {
     },
 }
 TOKENS = [(n * n + 7 * n) % 256 for n in range(40)]
+EXPECTED = np.load(Path(__file__).parent / "data" / "logits.npz")
 
 
 def error(got, wanted):

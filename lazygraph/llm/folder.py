@@ -100,14 +100,25 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     inner.no_truncation()
     inner.no_padding()
     path = folder / "tokenizer_config.json"
-    settings = read_json(path) if path.exists() else {}
-    special = {
-        name: value["content"] if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token") and isinstance(value, str | dict)
-    }
-    path = folder / "chat_template.jinja"
-    template = path.read_text("utf-8-sig") if path.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return Tokenizer(inner, special, template)
+    settings = Config(read_json(path) if path.exists() else {}, path.name)
+    special = {}
+    for name in settings:
+        token = settings.get(name)
+        token = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(token, str):
+            special[name] = token
+    return Tokenizer(inner, special, _chat_template(folder, settings))
+
+
+def _chat_template(folder: Path, settings: Config) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        with reading(path):
+            return path.read_text("utf-8-sig", errors="replace")
+    match settings.get("chat_template"):
+        case str() | None as template:
+            return template
+        case list(several) if all(isinstance(each, dict) and "name" in each for each in several):
+            return next(
+                (each.get("template") for each in several if each["name"] == "default"), None
+            )
+    settings.refuse("chat_template", "should be a text, or a list of named ones")
