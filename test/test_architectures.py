@@ -26,7 +26,7 @@ def test_exact_logits_are_transformers(tmp_path, name):
         assert error(model.logits(TOKENS, chunk_size), EXPECTED[name]) < 1e-4
 
 
-def test_experts_and_latent_attention_at_default_precision(device, tmp_path):
+def test_experts_and_latent_attention_at_default_precision(tmp_path):
     model = load(tiny_models.write(tmp_path, "kimi_linear"), exact=False)
     theirs = error(EXPECTED["kimi_linear in bfloat16"], EXPECTED["kimi_linear"])
     assert 1e-4 < error(model.logits(TOKENS, 33), EXPECTED["kimi_linear"]) < theirs

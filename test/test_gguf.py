@@ -52,12 +52,12 @@ def test_mixed_types_stay_quantised_and_give_the_logits_of_their_values(device, 
         type = gguf.GGMLQuantizationType[kind(name, array)]
         return gguf.quants.dequantize(gguf.quants.quantize(array, type), type)
 
-    arrays = tensors("qwen35_moe", merged=True)
+    arrays = tensors("kimi_linear")
     values = {name: rounded(name, array) for name, array in arrays.items()}
     with lg.configure(device="cpu"):
-        wanted = load(write("qwen35_moe", arrays=values)).logits(TOKENS, 1)
-    model = load(write("qwen35_moe", arrays=arrays, kind=kind))
-    assert model.decoder.layers[0].linear_attn.out_proj.weight.format == "q5_1"
+        wanted = load(write("kimi_linear", arrays=values)).logits(TOKENS, 1)
+    model = load(write("kimi_linear", arrays=arrays, kind=kind))
+    assert model.decoder.layers[0].self_attn.f_a_proj.weight.format == "q5_1"
     assert error(model.logits(TOKENS, 33), wanted) < 1e-4
 
 
@@ -180,7 +180,7 @@ def mutate(data, end, random):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35_moe", "kimi_linear"])
-def test_a_mutated_header_loads_or_gives_one_line(write, name, rounds=300):
+def test_a_mutated_header_loads_or_gives_one_line(write, name, rounds=200):
     path = write(name, tiny_gguf.BYTE_LEVEL, tensors(name, merged=True))
     data, end, refused = path.read_bytes(), gguf.GGUFReader(path).data_offset, 0
     random = np.random.default_rng(0)

@@ -120,9 +120,9 @@ def test_the_template_and_special_tokens_come_from_the_file(tmp_path):
     [
         ("pre", "default", "tokenizer.ggml.pre is 'default'; supported: gpt-2"),
         ("model", "bert", "tokenizer.ggml.model is 'bert'"),
-        ("merges", ["a q"], "the tokenizer is damaged"),
-        ("merges", ["a b b"], "the tokenizer is damaged"),
-        ("merges", ["<|im_end|> <|im_end|>"], "the tokenizer is damaged"),
+        ("merges", ["<t >"], "the tokenizer is damaged"),
+        ("merges", ["< t >"], "the tokenizer is damaged"),
+        ("merges", ["<|im_end|> <|im_end|>"], "merges makes something that is not a token"),
         ("tokens", [1, 2], "should be a list of str"),
         ("token_type", [1], "has 1 entries for 9 tokens"),
     ],

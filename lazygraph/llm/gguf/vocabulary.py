@@ -115,6 +115,8 @@ def _pair_encoder(
 def _byte_level(metadata: Config, ids: dict[str, int], rule: _Rule) -> tokenizers.Tokenizer:
     metadata.choice("tokenizer.ggml.add_space_prefix", False)
     merges = [tuple(merge.split(" ")) for merge in _list(metadata, "merges", str)]
+    if not all(map(ids.__contains__, map("".join, merges))):  # on which the library can panic
+        metadata.refuse("tokenizer.ggml.merges", "makes something that is not a token")
     inner = _pair_encoder(metadata, ids, merges, ignore_merges=rule.whole_words)
     if rule.composes:
         inner.normalizer = normalizers.NFC()
