@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import lazygraph as lg
 from lazygraph import nn
-from lazygraph.nn.delta_net import KimiDeltaAttention
 from lazygraph.nn.functional import scaled_dot_product_attention, sigmoid, silu
 
 from .config import Config, head_dim, layer_count
@@ -16,14 +15,17 @@ from .rotary import Positions, Rotary
 
 Norm = Callable[[int], nn.Module]
 FULL, LINEAR = "full_attention", "linear_attention"
-Recurrent = nn.GatedDeltaNet | KimiDeltaAttention
+Recurrent = nn.GatedDeltaNet | nn.KimiDeltaAttention
 
 
 class KeyValueCache(NamedTuple):
     keys: lg.Tensor  # [batch, heads, context, dim]
     values: lg.Tensor
 
-    is_positional = True  # type: ignore[misc]  # so it can be cut short, as no recurrent state can
+    @property
+    def is_positional(self) -> bool:
+        """So it can be cut short, as no recurrent state can."""
+        return True
 
 
 def rms_norm(config: Config, centered: bool = False) -> Norm:

@@ -8,7 +8,6 @@ import numpy as np
 
 import lazygraph as lg
 from lazygraph import nn
-from lazygraph.nn.experts import StackedLinear
 from lazygraph.nn.functional import scaled_dot_product_attention
 
 from .config import Config, ModelError
@@ -19,7 +18,9 @@ from .stored import Stored
 class LatentCache(NamedTuple):
     latents: lg.Tensor  # [batch, 1, context, rank + the size of the key that heads share]
 
-    is_positional = True  # type: ignore[misc]
+    @property
+    def is_positional(self) -> bool:
+        return True
 
 
 class LatentAttention(nn.Module):
@@ -35,8 +36,8 @@ class LatentAttention(nn.Module):
         self.q_proj = nn.Linear(width, self.heads * (self.key_dim + self.shared), bias=False)
         self.kv_a_proj_with_mqa = nn.Linear(width, self.rank + self.shared, bias=False)
         self.kv_a_layernorm = nn.RMSNorm(self.rank, 1e-6)  # whatever the model's other norms have
-        self.k_b_proj = StackedLinear(self.heads, self.key_dim, self.rank)
-        self.v_b_proj = StackedLinear(self.heads, self.rank, self.value_dim)
+        self.k_b_proj = nn.StackedLinear(self.heads, self.key_dim, self.rank)
+        self.v_b_proj = nn.StackedLinear(self.heads, self.rank, self.value_dim)
         self.o_proj = nn.Linear(self.heads * self.value_dim, width, bias=False)
 
     def halves(self, joined: Stored) -> list[Stored]:

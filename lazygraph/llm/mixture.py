@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import lazygraph as lg
 from lazygraph import nn
-from lazygraph.nn.experts import Experts
 from lazygraph.nn.functional import linear, sigmoid, softmax
 
 from .config import Config
@@ -47,7 +46,7 @@ class Mixture(nn.Module):
         config.choice("hidden_act", "silu", "swish")
         width = config.size("hidden_size")
         self.gate = Router(config, biased)
-        self.experts = Experts(self.gate.count, width, config.size("moe_intermediate_size"))
+        self.experts = nn.Experts(self.gate.count, width, config.size("moe_intermediate_size"))
         self.shared_expert = FeedForward(config, shared_size) if shared_size else None
         self.shared_expert_gate = nn.Linear(width, 1, bias=False) if gated else None
 

@@ -9,8 +9,6 @@ import numpy as np
 
 import lazygraph as lg
 from lazygraph import nn
-from lazygraph.nn.delta_net import KimiDeltaAttention
-from lazygraph.nn.experts import Experts, StackedLinear
 
 from .config import Config, ModelError, quoted
 from .decoder import Decoder
@@ -18,7 +16,7 @@ from .latent import LatentAttention
 from .stored import Stored, Weights
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_PRODUCTS = nn.Linear | StackedLinear
+_PRODUCTS = nn.Linear | nn.StackedLinear
 _BLOCK = 32  # columns, in the formats that `quantize` may name
 
 
@@ -49,7 +47,7 @@ def _separated(decoder: Decoder, weights: Weights) -> Weights:
     weights = dict(weights)
     for name, layer in decoder.named_modules():
         experts, latent = f"{name}.gate_up_proj.weight", f"{name}.kv_b_proj.weight"
-        if isinstance(layer, Experts) and experts in weights:
+        if isinstance(layer, nn.Experts) and experts in weights:
             names, joined = ("gate_proj", "up_proj"), weights.pop(experts)
             halves = joined.split(joined.height // 2)
         elif isinstance(layer, LatentAttention) and latent in weights:
@@ -80,11 +78,11 @@ def _fitted(weights: Weights, shapes: dict[str, tuple[int, ...]], source: str) -
 
 def _place(weight: Stored, device: Any, is_matrix: bool, quantize: str | None) -> lg.Tensor:
     if weight.format:
-        tensor = lg.QuantizedTensor.from_blocks(weight.read(), weight.format, device)
-        return tensor if is_matrix else tensor.copy().realize()
+        blocks = lg.QuantizedTensor.from_blocks(weight.read(), weight.format, device)
+        return blocks if is_matrix else blocks.copy().realize()
     if not is_matrix:  # these are small: they become float32, with channels side by side
         return lg.asarray(weight.read().T.astype(np.float32), device=device).realize().T
-    array = np.require(weight.read(), requirements="CAW")
+    array = np.require(weight.read(), requirements=["C", "ALIGNED", "WRITEABLE"])
     tensor = lg.asarray(array, device="cpu", copy=False).to_device(device)
     if quantize and weight.shape[-1] % _BLOCK == 0:
         return lg.quantize(tensor, quantize)
@@ -104,5 +102,5 @@ def _set_precision(decoder: Decoder, exact: bool) -> None:
             layer.precision = precision(layer.weight, "int8")
         elif isinstance(layer, nn.GatedDeltaNet):
             layer.precision = precision(layer.out_proj.weight, lg.bfloat16)
-        elif isinstance(layer, KimiDeltaAttention):
+        elif isinstance(layer, nn.KimiDeltaAttention):
             layer.precision = precision(layer.o_proj.weight, lg.bfloat16)

@@ -21,7 +21,8 @@ from .activations import (
     Tanh,
 )
 from .convolution import CausalConv1d, Conv1d, Conv2d
-from .delta_net import DeltaNetState, GatedDeltaNet
+from .delta_net import DeltaNetState, GatedDeltaNet, KimiDeltaAttention
+from .experts import Experts, StackedLinear
 from .layers import Dropout, Embedding, Flatten, Identity, Linear
 from .losses import (
     BCELoss,
@@ -51,9 +52,10 @@ __all__ = [
     "ELU", "GELU", "GLU", "GRU", "LSTM", "AdaptiveAvgPool1d", "AdaptiveAvgPool2d",
     "AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AvgPool1d", "AvgPool2d", "BCELoss",
     "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "CausalConv1d", "Conv1d", "Conv2d",
-    "CrossEntropyLoss", "DeltaNetState", "Dropout", "Embedding", "Flatten", "GRUCell",
-    "GatedDeltaNet", "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss", "Identity", "L1Loss",
-    "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSigmoid", "LogSoftmax", "MSELoss",
-    "MaxPool1d", "MaxPool2d", "Mish", "Module", "ModuleList", "NLLLoss", "RMSNorm", "ReLU", "ReLU6",
-    "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh", "functional",
+    "CrossEntropyLoss", "DeltaNetState", "Dropout", "Embedding", "Experts", "Flatten", "GRUCell",
+    "GatedDeltaNet", "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss", "Identity",
+    "KimiDeltaAttention", "L1Loss", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSigmoid",
+    "LogSoftmax", "MSELoss", "MaxPool1d", "MaxPool2d", "Mish", "Module", "ModuleList", "NLLLoss",
+    "RMSNorm", "ReLU", "ReLU6", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax",
+    "Softplus", "StackedLinear", "Tanh", "functional",
 ]  # fmt: skip

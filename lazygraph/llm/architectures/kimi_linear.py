@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from lazygraph import nn
-from lazygraph.nn.delta_net import KimiDeltaAttention
 
 from ..config import Config, layer_count
 from ..decoder import FULL, LINEAR, Block, Decoder, FeedForward, layer_types, rms_norm
@@ -21,7 +20,7 @@ def build(config: Config) -> Decoder:
     def mixer(kind: str) -> nn.Module:
         if kind == FULL:
             return LatentAttention(config)
-        return KimiDeltaAttention(
+        return nn.KimiDeltaAttention(
             config.size("hidden_size"),
             heads=config.size("linear_num_heads", 32),
             head_dim=config.size("linear_head_dim", 128),

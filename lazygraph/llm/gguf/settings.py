@@ -120,7 +120,8 @@ def _rotary(own: Config, config: Config, tensors: Weights) -> dict[str, Any]:
         "rope_parameters": {"rope_type": kind if factor and kind != "none" else "default"},
         "factor": factor,
         "rotary_dim": own.size("rope.dimension_count", head_dim(config)),
-        "frequency_divisors": divisors and divisors.map(np.float32).read(),
+        "frequency_divisors": divisors
+        and divisors.map(lambda array: array.astype(np.float32)).read(),
     }
 
 
