@@ -157,7 +157,11 @@ def test_pow(device, dtype):
 
 
 def test_negative_integer_powers(device):
-    assert lg.pow([1, -1, -1, 3, 2], [-3, -3, -2, -1, -1]).tolist() == [1, -1, 1, 0, 0]
+    power = lg.jit(lambda exponents: 2**exponents + 1)
+    assert power(lg.asarray([0, 3])).tolist() == [2, 9]
+    for result in (power(lg.asarray([3, -1])), 2 ** (lg.asarray([3, 0]) - 1)):
+        with pytest.raises(ValueError, match="pow: integers cannot be raised to a negative power"):
+            result.tolist()
     assert lg.reciprocal([1, -1, 3, -2]).tolist() == [1, -1, 0, 0]
 
 

@@ -76,7 +76,7 @@ def _on_integers(op: Math, operands: list[Register]) -> Register:
 
 
 def _integer_power(base: Register, exponent: Register) -> Register:
-    """A negative exponent, on which NumPy raises, gives the real power cut toward zero."""
+    """A negative exponent, which only a custom kernel can have, gives the truncated power."""
     emitter, width = base.emitter, max(base.width, exponent.width)
     result = emitter.variable(emitter.splat(emitter.constant(1, base.dtype), width))
     square = emitter.variable(base)

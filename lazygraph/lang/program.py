@@ -230,6 +230,7 @@ class Check(Instruction):
     """Set the error word unless the condition holds at every valid position."""
 
     condition: Value
+    refusal: str | None = None  # of a bad value, not a bad index, in a kernel that checks no index
 
 
 @dataclass(eq=False)

@@ -220,9 +220,9 @@ def store(
     builder().add(program.Store(axes, parameter, address, condition, value))
 
 
-def check(condition: Tile) -> None:
+def check(condition: Tile, refusal: str | None = None) -> None:
     value = condition.value
-    builder().add(program.Check(value.axes, value))
+    builder().add(program.Check(value.axes, value, refusal))
 
 
 class Reference:

@@ -18,7 +18,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ..lang.program import Check, walk
 from ..schedule import Schedule
+from ..schedule.steps import Step
 from .device import Buffer, Failures, Fault, Later, Status
 
 
@@ -26,6 +28,7 @@ class _Message(str):
     """Every mark that comes from one failure shares this."""
 
     was_raised = False
+    error: type[Exception] = IndexError
     __eq__, __hash__ = object.__eq__, object.__hash__  # two failures may have the same text
 
 
@@ -65,7 +68,7 @@ def report(buffer: Buffer) -> None:
     fault: Any = _current(buffer.status)
     if fault:
         fault.message.was_raised = True
-        raise IndexError(str(fault.message))
+        raise fault.message.error(str(fault.message))
 
 
 def record(
@@ -97,6 +100,15 @@ def _settle_oldest() -> None:
     log.popleft()
 
 
+def _message(step: Step) -> _Message:
+    for check, _ in walk(step.program.body):
+        if isinstance(check, Check) and check.refusal:
+            message = _Message(check.refusal)
+            message.error = ValueError
+            return message
+    return _Message(f"an index is out of range in kernel {step.name}")
+
+
 def _spread(schedule: Schedule, failed: set[int], statuses: dict[int, Status]) -> None:
     """Mark what a run computed from its failed steps or from marked buffers, and nothing else."""
     marks = {slot: _current(status) for slot, status in statuses.items() if status.fault}
@@ -105,7 +117,7 @@ def _spread(schedule: Schedule, failed: set[int], statuses: dict[int, Status]) -
     for number, step in enumerate(schedule.steps):
         own = None
         if number in failed:
-            own = _Message(f"an index is out of range in kernel {step.name}")
+            own = _message(step)
             alive.add(weakref.ref(own, alive.discard))
         reads = {access.slot for access in step.accesses if not access.writes}
         for index, region, _ in (access for access in step.accesses if access.writes):

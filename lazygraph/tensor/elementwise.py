@@ -11,12 +11,12 @@ import numpy as np
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.scalar import COMPARISONS, Math, common_type, signature
-from ..ir.symbol import Symbol
+from ..ir.symbol import Symbol, unwrap
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from ..runtime.device import Device
 from ..runtime.devices import get_device
-from . import creation, shapes
+from . import checks, creation, shapes
 from .evaluate import lock
 from .tensor import Tensor
 
@@ -84,12 +84,21 @@ def apply(op: Math, *given: Any) -> Tensor:
     if op in COMPARISONS:
         return _compare(op, *operands)
     inputs, result = signature(op, *map(_kind, operands))
-    if op is Math.POW and not isinstance(operands[1], Tensor | Symbol):
-        if result in dtypes.INTEGERS and operands[1] < 0:
-            raise ValueError("pow: integers cannot be raised to a negative power")
-        if shortcut := _POWERS.get(operands[1]):
-            return shortcut(creation.asarray(operands[0], result, device))
+    if op is Math.POW and result in dtypes.INTEGERS:
+        operands[1] = _integer_exponent(operands[1])
+    is_constant_power = op is Math.POW and not isinstance(operands[1], Tensor | Symbol)
+    if is_constant_power and (shortcut := _POWERS.get(operands[1])):
+        return shortcut(creation.asarray(operands[0], result, device))
     return _record(op, operands, inputs, result)
+
+
+def _integer_exponent(exponent: Any) -> Any:
+    refusal = "pow: integers cannot be raised to a negative power"
+    if not isinstance(exponent, Tensor):
+        shapes.require(unwrap(exponent), refusal, ValueError)
+    elif exponent.dtype in dtypes.SIGNED:
+        return checks.nonnegative(exponent, refusal)
+    return exponent
 
 
 _POWERS: dict[Any, Callable[[Tensor], Tensor]] = {

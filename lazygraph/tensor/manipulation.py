@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -14,7 +15,7 @@ from ..ir.integers import Expr, Int
 from ..ir.scalar import common_type
 from ..ir.symbol import wrap
 from ..ir.uop import Op
-from ..ir.view import Shape, View
+from ..ir.view import Shape, View, capacity
 from . import creation, elementwise, host, shapes
 from .evaluate import lock
 from .tensor import Tensor
@@ -62,15 +63,24 @@ def reshape(x: Any, /, shape: Any, copy: bool | None = None) -> Tensor:
 
 
 def _regathered(x: Tensor, shape: Shape) -> Tensor:
-    """A reshaped copy by way of each element's index, which works for any run-time sizes."""
+    """A reshaped copy by a gather, which works for any run-time sizes. Rows move as wholes."""
+    (outer, inner), (new_outer, new_inner) = _fixed_tail(x._view.shape), _fixed_tail(shape)
+    run = math.gcd(inner, new_inner)
+    rows = x.copy().reshape(*outer, inner // run, run)
     position = creation.zeros((), int, x.device)
-    for size in shape:
+    for size in (*new_outer, new_inner // run):
         position = position[..., None] * wrap(size) + creation.arange(size, device=x.device)
     index = []
-    for size in reversed(x.shape):
+    for size in reversed(rows.shape[:-1]):
         index.append(position % size)
         position = position // size
-    return x[tuple(reversed(index))] if index else broadcast_to(x, shape).copy()
+    return rows[tuple(reversed(index))].reshape(shape)
+
+
+def _fixed_tail(shape: Shape) -> tuple[Shape, int]:
+    """The sizes up to the last run-time one, and the product of the rest."""
+    cut = max((at for at, size in enumerate(shape, 1) if isinstance(size, Expr)), default=0)
+    return shape[:cut], capacity(shape[cut:])
 
 
 def flatten(x: Any) -> Tensor:

@@ -316,8 +316,8 @@ class Tensor(Operators):
 
     # Views
 
-    def reshape(self, *shape: Any) -> Tensor:
-        return manipulation.reshape(self, _sizes(shape))
+    def reshape(self, *shape: Any, copy: bool | None = None) -> Tensor:
+        return manipulation.reshape(self, _sizes(shape), copy)
 
     def ravel(self) -> Tensor:
         contiguous = self._view.strides == View.of(self._view.shape).strides
