@@ -64,7 +64,7 @@ def bits(shape: Any, device: Any = None) -> lg.Tensor:
         numbers = numbers if example is None else numbers + (example * count).astype(lg.uint64)
         drawn = _mix(state + numbers * _GAMMA)
         state += lg.full((), count * examples, lg.uint64, device) * _GAMMA
-    return drawn.reshape(shape)
+    return drawn.reshape(shape, copy=True)
 
 
 def _fraction(word: lg.Tensor, digits: int, dtype: Any) -> lg.Tensor:

@@ -20,7 +20,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("case", CASES, ids=[case[0] for case in CASES])
-def test_einsum(device, case):
+def test_einsum(case):
     operands = [small_integers(seed, shape, np.int32) for seed, shape in enumerate(case[1:])]
     assert_same(lg.einsum(case[0], *operands), np.einsum(case[0], *operands))
 
@@ -32,12 +32,14 @@ def test_einsum_multiplies_the_cheapest_pair_first():
     assert_same(result, np.full((512, 2), 1024, np.float32))
 
 
-def test_a_product_is_one_kernel():
-    a, b = (lg.ones(shape).realize() for shape in [(2, 40, 3, 16), (2, 50, 3, 16)])
-    assert len(lg.plan(lg.einsum("bqhd,bkhd->bhqk", a, b)).kernels) == 1
+def test_a_product_is_one_kernel(device):
+    a, b = small_integers(0, (2, 40, 3, 16)), small_integers(1, (2, 50, 3, 16))
+    result = lg.einsum("bqhd,bkhd->bhqk", *(lg.asarray(x).realize() for x in (a, b)))
+    assert len(lg.plan(result).kernels) == 1
+    assert np.array_equal(result, np.einsum("bqhd,bkhd->bhqk", a, b))
 
 
-def test_einsum_with_a_run_time_size():
+def test_einsum_with_a_run_time_size(device):
     x, size = small_integers(0, (2, 9, 4), np.int32), lg.variable("size", 1, 9).bind(5)
     got = lg.einsum("btd,bte->de", *[lg.asarray(x)[:, :size]] * 2)
     assert_same(got, np.einsum("btd,bte->de", *[x[:, :5]] * 2))

@@ -132,7 +132,7 @@ def test_grids():
         assert_same([x.numpy() for x in got], np.meshgrid(*vectors, indexing=indexing))
 
 
-def test_einops(device):
+def test_einops():
     einops, api = pytest.importorskip("einops"), pytest.importorskip("einops.array_api")
     x = lg.asarray(X)
     for name, arguments, sizes in [

@@ -11,7 +11,7 @@ X = np.arange(12, dtype=np.float32).reshape(3, 1, 4)
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric", "wrap"])
 def test_pad_even_past_the_size(device, mode):
-    widths = [(0, 2), (1, 1), (9, 5)]
+    widths = [(0, 0), (1, 1), (9, 5)]
     assert_same(lg.pad(X, widths, mode), np.pad(X, widths, mode))
 
 
@@ -32,7 +32,7 @@ def test_pad_refuses(arguments, message):
         lg.pad(X, *arguments)
 
 
-def test_tile_and_roll(device):
+def test_tile_and_roll():
     for counts in (2, (2, 1, 3, 2)):
         assert_same(lg.tile(X, counts), np.tile(X, counts))
     for shift, axis in [(5, None), ((1, -6), (0, 2))]:

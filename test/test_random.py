@@ -71,3 +71,9 @@ def test_a_saved_state_resumes_a_captured_function(device):
     assert expected[0] != expected[1]
     with pytest.raises(ValueError, match="set_state: expected one uint64"):
         random.set_state(lg.zeros(2))
+
+
+def test_a_run_time_size_draws_what_the_plain_one_does():
+    expected = random.bits((2, 3, 4)).tolist()
+    random.seed(0)
+    assert random.bits((2, lg.variable("n", 1, 9).bind(3), 4)).tolist() == expected

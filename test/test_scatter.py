@@ -51,6 +51,14 @@ def test_scatter_add_takes_any_key():
         lg.scatter_add(x, 0, 0.5)
 
 
+def test_a_mask_of_size_zero_fits_any_axis():
+    x, mask = np.ones((3, 4), np.float32), np.zeros((3, 0), bool)
+    target = lg.asarray(x)
+    target[lg.asarray(mask)] = 2
+    assert_same(target, x)
+    assert_same(target[mask], x[mask])
+
+
 def test_halves_are_added_in_float32(device):
     counts = lg.scatter_add(lg.zeros(50, lg.bfloat16), lg.zeros(3000, int), 1.0)
     assert counts[:2].tolist() == [3008, 0]  # the bfloat16 nearest to 3000

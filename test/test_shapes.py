@@ -107,6 +107,7 @@ def test_run_time_slices(device, start, count):
     assert_same(lg.concat([got, lg.ones((4, 2, 6), got.dtype)], 1)[:, n], np.ones((4, 6), "i"))
     assert_same(lg.tril(got.swapaxes(0, 1).reshape(n, -1)), np.tril(np.hstack(expected)))
     assert_same(got.flatten(), expected.flatten())
+    assert_same(got.reshape(6 * n, 4, copy=True), expected.reshape(6 * count, 4))
 
 
 def test_sizes_that_are_differences(device):

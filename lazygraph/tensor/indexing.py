@@ -21,6 +21,10 @@ from .tensor import Tensor
 _BASIC = (int, slice, Symbol, type(None), type(...))
 
 
+def _shape_of(x: Any) -> Shape:
+    return x._view.shape if isinstance(x, Tensor) else np.shape(x)
+
+
 @dataclass
 class _Selection:
     """`base[indices]`, with the dimensions that the indices make then moved to `position`."""
@@ -31,9 +35,8 @@ class _Selection:
 
     @property
     def picked(self) -> Shape:
-        found = (x._view.shape if isinstance(x, Tensor) else x.shape for x in self.indices)
         try:
-            return shapes.broadcast("index", *found)
+            return shapes.broadcast("index", *map(_shape_of, self.indices))
         except ValueError as error:
             raise IndexError(str(error)) from None
 
@@ -113,8 +116,8 @@ def _position(at: Any, size: Int) -> Int:
 
 
 def _check_mask(mask: Any, sizes: Shape) -> None:
-    shape = mask._view.shape if isinstance(mask, Tensor) else mask.shape
-    if shape != sizes:
+    shape = _shape_of(mask)
+    if any(own not in (0, size) for own, size in zip(shape, sizes)):  # 0 fits any, as in NumPy
         raise IndexError(f"index: a mask of shape {shape} does not match dimensions {sizes}")
 
 
@@ -224,9 +227,9 @@ def _write_where(x: Tensor, entries: list[Any], skipped: int, value: Any) -> boo
     before = sum(skipped if entry is ... else 1 for entry in entries[: arrays[0]])
     shape, after = region._view.shape, before + mask.ndim
     _check_mask(mask, shape[before:after])
-    given = value._view.shape if isinstance(value, Tensor) else np.shape(value)
+    given = _shape_of(value)
     trailing = len(shape) - after
-    if len(given) > trailing and given[-trailing - 1] != 1:
+    if 0 in _shape_of(mask) or (len(given) > trailing and given[-trailing - 1] != 1):
         return False
     value = writing.fitted(value, x, (*shape[:before], 1, *shape[after:]))
     value = value.reshape(*shape[:before], *[1] * mask.ndim, *shape[after:])
