@@ -264,6 +264,21 @@ def test_threads_share_a_jitted_function():
 # Indices out of range
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda: lg.ones((4, 2)),
+        lambda: lg.broadcast_to(lg.ones(2).realize(), (4, 2)),
+        lambda: lg.ones((1, 2)).realize(),
+    ],
+    ids=["constant", "broadcast", "one row"],
+)
+def test_an_index_is_checked_even_if_every_row_is_the_same(table):
+    assert table()[lg.asarray([0, -1, 0])].sum(0).tolist() == [3, 3]
+    with pytest.raises(IndexError, match="out of range"):
+        table()[lg.asarray([0, 4, 0])].sum(0).numpy()
+
+
 @plain_and_jit
 @pytest.mark.parametrize("bad", [3, -4, 2**40])
 def test_a_bad_gather_spoils_only_what_depends_on_it(wrap, bad):

@@ -184,13 +184,25 @@ class FormulaWriter:
                     result = self._add(Choose(node.dtype, (self.term(source, inner), result), test))
                 return result
             case Op.GATHER:
-                sizes = graph[node.src[0]].shape
-                for atom, size, index in zip(lookups(graph, number, use), sizes, inputs[1:]):
-                    value = (self.term(*index),)
-                    self._add(
-                        Lookup(dtypes.int64, value, size, use.guards, variable=self._fresh(atom))
-                    )
+                return self._gather(number, use, inputs)
         return self.term(*inputs[0])
+
+    def _gather(self, number: int, use: Use, inputs: list[tuple[int, Use]]) -> int:
+        node, variables = self.graph[number], []
+        sizes = self.graph[node.src[0]].shape
+        for atom, size, index in zip(lookups(self.graph, number, use), sizes, inputs[1:]):
+            value = (self.term(*index),)
+            variables.append(self._fresh(atom))
+            self._add(Lookup(dtypes.int64, value, size, use.guards, variable=variables[-1]))
+        result = self.term(*inputs[0])
+        # An index is checked where it is used, so one that the table ignores is given a use.
+        used = {
+            a for term in self.terms for index in term.indices() for a in integers.leaves(index)
+        }
+        for variable in variables:
+            if variable not in used:
+                result = self._add(Choose(node.dtype, (result, result), variable.expr))
+        return result
 
     def _constant(self, bits: int, dtype: DType) -> int:
         variable = Variable(f"c{len(self.constants)}", 0, 0)
