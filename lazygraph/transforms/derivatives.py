@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from ..ir import dtypes
 from ..ir.scalar import Math
@@ -30,7 +29,7 @@ def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
 
 
 # For each operand, a function of the cotangent `g`, the result `y` and the operands.
-MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
+MATH: dict[Math, list[Callable[..., Tensor]]] = {
     Math.NEG: [lambda g, y, x: -g],
     Math.ABS: [lambda g, y, x: g * sign(x)],
     Math.SQRT: [lambda g, y, x: _times(g, 0.5 / y)],
@@ -67,18 +66,13 @@ MATH: dict[Math, list[Callable[..., Tensor] | None]] = {
         lambda g, y, a, b: _share(g, a > b, a == b),
     ],
     Math.WHERE: [
-        None,
+        lambda g, y, test, a, b: test,  # never asked for: bools have no gradient
         lambda g, y, test, a, b: where(test, g, 0),
         lambda g, y, test, a, b: where(test, 0, g),
     ],
     Math.FMA: [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, *_: g],
     Math.CAST: [lambda g, y, x: g.astype(x.dtype)],
 }
-
-
-def _math(node: UOp, g: Tensor, at: int) -> Tensor:
-    rule: Any = MATH[node.arg][at]
-    return rule(g, *map(tensor_of, (node, *node.src)))
 
 
 def _reduce(node: UOp, g: Tensor, at: int) -> Tensor:
@@ -124,7 +118,6 @@ def _gather(node: UOp, g: Tensor, at: int) -> Tensor:
 # Each takes a node, its cotangent and the number of a source. The result may be larger than a
 # scalar source, and may be summed already along axes that a source is broadcast on.
 DERIVATIVES: dict[Op, Callable[[UOp, Tensor, int], Tensor]] = {
-    Op.MATH: _math,
     Op.REDUCE: _reduce,
     Op.MATMUL: _matmul,
     Op.CONCAT: _concat,

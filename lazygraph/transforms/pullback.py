@@ -5,24 +5,26 @@ The gradients are more nodes of the same graph, so they fuse, and can be transfo
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from ..ir import dtypes
 from ..ir.origin import line_of
-from ..ir.scalar import Math
+from ..ir.scalar import COSTLY, Math
 from ..ir.uop import Op, UOp
 from ..ir.view import View
 from ..tensor import Tensor
-from ..tensor.recording import Level, Recording, Rule
+from ..tensor.recording import Level, Recording, Rule, is_replaced
 from ..tensor.standins import tensor_of
 from .cotangent import Cotangent
-from .derivatives import DERIVATIVES
+from .derivatives import DERIVATIVES, MATH
 
 
 def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor]]) -> list[Tensor]:
     """The gradients of a level's roots, given the cotangents of some nodes."""
     nodes = record.since(level.start, [node for node, _ in seeds])
-    pullback = _Pullback(record.rules, set(level.roots), record.varying(level, nodes))
+    pullback = _Pullback(record.rules, set(level.roots), record.varying(level, nodes), _again(nodes))
     for node, cotangent in seeds:
         pullback.add(node, cotangent)
     for node in reversed(nodes):
@@ -30,10 +32,30 @@ def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor
     return [pullback.of(root).total() for root in level.roots]
 
 
+def _again(nodes: list[UOp]) -> dict[UOp, UOp]:
+    """Twins of values, such as `0.5 * x`, that cost less to compute again than to keep.
+
+    A node that the gradient shared with the function would get a buffer and a kernel of its own.
+    """
+    users = Counter(source for node in nodes for source in set(node.src))
+    operands = {source for node in nodes if node.op is Op.MATH for source in node.src}
+    twins: dict[UOp, UOp] = {}
+    for node in nodes:
+        if node.op is Op.MATH and node.arg not in COSTLY and node in operands and users[node] == 1:
+            large = [x for x in node.src if x.shape and not (x.op is Op.VIEW and x.arg.is_broadcast)]
+            is_cheap = len(large) == 1 and large[0] not in twins
+            if is_cheap and not any(map(is_replaced, node.src)):
+                twins[node] = node.like(node.src, node.arg)
+    return twins
+
+
+@dataclass
 class _Pullback:
-    def __init__(self, rules: dict[UOp, Rule], roots: set[UOp], active: set[UOp]) -> None:
-        self.rules, self.roots, self.active = rules, roots, active
-        self.cotangents: dict[UOp, Cotangent] = {}
+    rules: dict[UOp, Rule]
+    roots: set[UOp]
+    active: set[UOp]
+    twins: dict[UOp, UOp]
+    cotangents: dict[UOp, Cotangent] = field(default_factory=dict)
 
     def visit(self, node: UOp) -> None:
         if node not in self.cotangents or node in self.roots:
@@ -70,11 +92,16 @@ class _Pullback:
         if node.op is Op.VIEW:  # only a state that was written, or a view of this view, comes here
             self.add(node, g)
             return
-        if node.op is Op.MATH and node.arg is Math.BITCAST:
-            raise _reinterpreted()
-        for at, source in enumerate(node.src):
-            if self._is_wanted(source):
+        wanted = [(at, source) for at, source in enumerate(node.src) if self._is_wanted(source)]
+        if node.op is not Op.MATH:
+            for at, source in wanted:
                 self.add(source, DERIVATIVES[node.op](node, g, at))
+        elif node.arg is Math.BITCAST:
+            raise _reinterpreted()
+        else:
+            values = [tensor_of(self.twins.get(x, x)) for x in (node, *node.src)]
+            for at, source in wanted:
+                self.add(source, MATH[node.arg][at](g, *values))
 
     def _undo(self, effect: UOp, state: UOp, cotangent: Cotangent) -> None:
         if effect.op is Op.CALL:
