@@ -9,7 +9,7 @@ from .. import lang
 from ..lang import values
 from . import creation
 from .grids import unravel
-from .kernel import pure_kernel
+from .kernel import kernel
 from .tensor import Tensor
 
 
@@ -21,7 +21,7 @@ def nonnegative(x: Tensor, refusal: str) -> Tensor:
     return out
 
 
-@pure_kernel
+@kernel(pure=True)
 def check_signs(out: Any, x: Any, refusal: str) -> None:
     at = tuple(unravel(lang.tile(math.prod(x.shape), 1024), x.shape))
     values.check(x[at] >= 0, refusal)
