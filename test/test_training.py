@@ -56,6 +56,14 @@ def test_clipping_matches_pytorch(limit, order):
     assert np.array_equal(optim.clip_grad_value([lg.asarray(START)], 0.5)[0], START.clip(-0.5, 0.5))
 
 
+def test_strided_half_and_scalar_parameters_are_updated():
+    whole = lg.asarray(START)
+    weights = [whole.T[::2], lg.ones((), lg.bfloat16)]
+    optim.SGD(weights, lr=0.5, momentum=0.5).step([lg.asarray(GRADS[0]).T[::2], lg.ones(())])
+    assert np.array_equal(whole, START - GRADS[0] * np.float32([0.5, 0, 0.5, 0, 0.5]))
+    assert weights[1].item() == 0.5
+
+
 def test_a_step_changes_all_or_nothing():
     model = nn.Linear(5, 3)
     optimizer, before = optim.SGD(model, lr=1), model.weight.numpy()

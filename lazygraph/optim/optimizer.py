@@ -8,10 +8,14 @@ from typing import Any
 
 import lazygraph as lg
 
+from .. import lang
 from ..ir import dtypes
+from ..lang.values import Tile
 from ..nn.common import wide
 from ..nn.module import Module, fitting
 from ..tensor.jit import Watched
+
+_BLOCK = 2048
 
 
 def named_tensors(
@@ -33,8 +37,20 @@ def named_tensors(
         yield from named_tensors(item, of_module, f"{path}.{key}" if path else str(key))
 
 
+@lg.kernel
+def update(parameter: Any, grad: Any, state: Any, factors: Any, rule: Callable[..., Any]) -> None:
+    """One pass over a parameter and all of its state, where tensor code would make one for each."""
+    at, dtype = lang.tile(parameter.shape[0], _BLOCK), dtypes.accumulator(parameter.dtype)
+    value, slope = parameter[at].astype(dtype), grad[at].astype(dtype)
+    scalars = (factor[()].astype(dtype) for factor in factors)
+    for part, new in zip(
+        [parameter, *state], rule(value, slope, [part[at] for part in state], *scalars)
+    ):
+        part[at] = new
+
+
 class Optimizer(Watched):
-    """A subclass names what it keeps for each parameter, and defines `update`."""
+    """A subclass names what it keeps for each parameter, and defines `factors` and `update`."""
 
     def __init__(self, params: Any, lr: float, kept: tuple[str, ...]) -> None:
         self.params = list(params) if isinstance(params, Iterator) else params
@@ -76,8 +92,12 @@ class Optimizer(Watched):
             raise ValueError(f"{type(self).__name__}: {label} must be in [0, {below}), got {value}")
         return value
 
-    def update(self, value: lg.Tensor, grad: lg.Tensor, state: dict[str, lg.Tensor]) -> lg.Tensor:
-        """A parameter's next value. It writes `state` in place. `steps` counts this step."""
+    def factors(self) -> tuple[lg.Tensor, ...]:
+        """The scalars that `update` needs. `steps` counts the step that is being taken."""
+        raise NotImplementedError
+
+    def update(self, value: Tile, grad: Tile, state: list[Tile], *factors: Tile) -> list[Tile]:
+        """Some elements' next values and then their next state, in the tile language."""
         raise NotImplementedError
 
     def step(self, grads: Any) -> None:
@@ -93,9 +113,12 @@ class Optimizer(Watched):
             raise ValueError(f"{name}: {new[0]} was added after the optimiser was made")
         given = fitting(name, parameters, given, strict=False)
         self._steps += 1
+        factors = self.factors()
         for key, parameter in parameters.items():
-            value = wide(parameter)
-            parameter.assign(self.update(value, given[key].astype(value.dtype), self.state[key]))
+            flat = parameter.reshape(-1)
+            state = [part.reshape(-1) for part in self.state[key].values()]
+            update(flat, given[key].reshape(-1), state, factors, self.update)
+            parameter.assign(flat.reshape(parameter.shape))  # nothing, unless `flat` is a copy
         # Or else, outside `jit`, every step would stay in the graph until a result was read.
         lg.realize(*parameters.values(), *self.state_dict().values())
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import lazygraph as lg
 
+from .. import lang
+from ..lang.values import Tile
 from .optimizer import Optimizer
 
 
@@ -27,16 +29,18 @@ class SGD(Optimizer):
         self.dampening, self.nesterov = dampening, nesterov
         super().__init__(params, lr, ("momentum_buffer",) if momentum else ())
 
-    def update(self, value: lg.Tensor, grad: lg.Tensor, state: dict[str, lg.Tensor]) -> lg.Tensor:
+    def factors(self) -> tuple[lg.Tensor, ...]:
+        return self.lr, lg.where(self.steps == 1, 1, lg.full_like(self.lr, 1 - self.dampening))
+
+    def update(self, value: Tile, grad: Tile, state: list[Tile], *factors: Tile) -> list[Tile]:
+        rate, push = factors
         if self.weight_decay:
             grad = grad + self.weight_decay * value
-        if self.momentum:
-            velocity, push = state["momentum_buffer"], grad
-            if self.dampening:
-                push = lg.where(self.steps == 1, grad, grad * (1 - self.dampening))
-            velocity.assign(self.momentum * velocity + push)
-            grad = grad + self.momentum * velocity if self.nesterov else velocity
-        return value - self.lr * grad
+        if not self.momentum:
+            return [value - rate * grad]
+        velocity = self.momentum * state[0] + push * grad
+        direction = grad + self.momentum * velocity if self.nesterov else velocity
+        return [value - rate * direction, velocity]
 
 
 class Adam(Optimizer):
@@ -55,16 +59,20 @@ class Adam(Optimizer):
         self.weight_decay = self.checked("weight_decay", weight_decay)
         super().__init__(params, lr, ("exp_avg", "exp_avg_sq"))
 
-    def update(self, value: lg.Tensor, grad: lg.Tensor, state: dict[str, lg.Tensor]) -> lg.Tensor:
-        decayed = grad + self.weight_decay * value if self.weight_decay else grad
-        return value - self._move(decayed, state)
+    def factors(self) -> tuple[lg.Tensor, ...]:
+        first, second = map(self._filled, self.betas)
+        return self.lr, self.lr / first, 1 / lg.sqrt(second)
 
-    def _move(self, grad: lg.Tensor, state: dict[str, lg.Tensor]) -> lg.Tensor:
-        (first, second), mean, square = self.betas, state["exp_avg"], state["exp_avg_sq"]
-        mean.assign(first * mean + (1 - first) * grad)
-        square.assign(second * square + (1 - second) * grad * grad)
-        size, spread = self._lr / self._filled(first), 1 / lg.sqrt(self._filled(second))
-        return size * mean / (lg.sqrt(square) * spread + self.eps)
+    def update(self, value: Tile, grad: Tile, state: list[Tile], *factors: Tile) -> list[Tile]:
+        (rate, size, spread), (first, second) = factors, self.betas
+        if self.weight_decay:
+            value, grad = self._decayed(value, grad, rate)
+        mean = first * state[0] + (1 - first) * grad
+        square = second * state[1] + (1 - second) * grad * grad
+        return [value - size * mean / (lang.sqrt(square) * spread + self.eps), mean, square]
+
+    def _decayed(self, value: Tile, grad: Tile, rate: Tile) -> tuple[Tile, Tile]:
+        return value, grad + self.weight_decay * value
 
     def _filled(self, beta: float) -> lg.Tensor:
         """`1 - beta ** steps`, which in float32 would cancel most of its digits."""
@@ -85,5 +93,5 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
 
-    def update(self, value: lg.Tensor, grad: lg.Tensor, state: dict[str, lg.Tensor]) -> lg.Tensor:
-        return value * (1 - self._lr * self.weight_decay) - self._move(grad, state)
+    def _decayed(self, value: Tile, grad: Tile, rate: Tile) -> tuple[Tile, Tile]:
+        return value * (1 - rate * self.weight_decay), grad
