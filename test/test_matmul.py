@@ -26,6 +26,7 @@ def check(got, a, b):
         ((67, 130), (130,)),
         ((5, 1), (1, 3)),
         ((197, 1030), (1030, 65)),
+        ((197, 300), (300, 270)),
         ((2, 1, 9, 17), (3, 17, 5)),
         ((17,), (3, 17, 5)),
     ],
@@ -41,6 +42,13 @@ def test_types(device, dtype):
     result = lg.matmul(a, b)
     assert result.dtype == dtype
     check(result, a, b)
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2", "baseline"])
+def test_a_transposed_operand_in_blocks_with_ragged_edges(where):
+    a, b = small_integers(0, (9, 1030)), small_integers(1, (70, 1030))
+    left, right = (lg.asarray(x, device=open_device(where)) for x in (a, b))
+    check(left @ right.T, a, b.T)
 
 
 @EVERYWHERE

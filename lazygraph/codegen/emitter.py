@@ -167,6 +167,10 @@ class Emitter(ABC):
         """An integer that the compiler must keep, and not work out again inside a loop."""
         return value
 
+    def riffle(self, a: Register, b: Register, first: int) -> Register:
+        """Lanes of `a` and of `b` in turn, from `first` on. Only a lone thread is asked for it."""
+        raise NotImplementedError
+
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
         """Add the products of both bfloat16 halves of each word."""
         high = [(word & 0xFFFF0000).view(dtypes.float32) for word in (left, right)]

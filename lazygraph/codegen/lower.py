@@ -42,6 +42,7 @@ from .products import Product, Stage, choose_products
 from .reduce import Total, across_lanes, lower_reduce
 from .spread import Layout, project
 from .sweeps import Home, Point, Sweeper
+from .transpose import lower_transpose, transposes
 
 
 def lower(program: Program, target: Target, emitter: Emitter) -> Code:
@@ -211,6 +212,8 @@ class _Lowering:
             with lower_product(sweeper, root, home):
                 for pipeline in self.pipelines[-1:]:
                     pipeline.during(root)
+        elif isinstance(root, Stage) and transposes(sweeper, root):
+            lower_transpose(sweeper, root, home)
         else:
             updates_shared = isinstance(root, Assign) and home.array.space is Space.LOCAL
             with (self.owned if updates_shared else sweeper.sweep)(layout) as point:

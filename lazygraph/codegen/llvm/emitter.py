@@ -134,6 +134,9 @@ class LLVMEmitter(Emitter):
         text = f"shufflevector {kind} {first}, {kind} poison, <{width} x i32> zeroinitializer"
         return self._register(text, value.dtype, width)
 
+    def riffle(self, a: Register, b: Register, first: int) -> Register:
+        return self._shuffle(a, b, [first + n // 2 + n % 2 * a.width for n in range(a.width)])
+
     def part(self, value: Register, first: int, width: int) -> Register:
         if width == value.width:
             return value
