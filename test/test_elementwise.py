@@ -107,7 +107,10 @@ def check_accuracy(limits, dtype, device):
     random = np.random.default_rng(0)
     wide = random.choice([-1, 1], 4000) * 2 ** random.uniform(-40, 40, 4000)
     edges = np.linspace(-105, 90, 2000)  # where exp underflows and overflows
-    x = np.concatenate([specials(dtype).astype(float), wide, random.normal(0, 2, 4000), edges])
+    zeros = random.integers(0, 1 << 22, 1000) * np.pi / 2  # of sin and cos
+    x = np.concatenate(
+        [specials(dtype).astype(float), wide, random.normal(0, 2, 4000), edges, zeros]
+    )
     x = x.astype(dtype)
     cases = {name: getattr(lg, name) for name in limits}
     for name, got in in_few_kernels(cases, [x], device).items():

@@ -1,4 +1,4 @@
-"""Branch-free float32 functions, good to a few units in the last place, for vector code."""
+"""Float32 functions, good to a few units in the last place, for vector code."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from functools import cache
 import numpy as np
 
 from ..ir import dtypes
-from ..ir.dtypes import float32, int32
+from ..ir.dtypes import float32, float64, int32
 from ..ir.scalar import Math
 from .emitter import Register
 
+_QUARTER_HIGH = round(math.pi / 2 * 2**29) / 2**29  # its product with a count of turns is exact
+_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)  # with what math.pi leaves out
 _TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
@@ -124,6 +126,32 @@ def erf(x: Register) -> Register:
     return (size < 1.0).select(x * _polynomial(x * x, taylor), copy_sign(tail, x))
 
 
+def _wave(x: Register, op: Math) -> Register:
+    """Whole quarter turns come off in float64. Only the back end can do that for a huge angle."""
+    wide = x.to(float64)
+    turns = (wide * (2 / math.pi)).call(Math.ROUND)
+    rest = (wide - turns * _QUARTER_HIGH - turns * _QUARTER_LOW).to(float32)
+    quadrant, square = turns.to(int32) + (op is Math.COS), rest * rest
+    terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    sine = (square * rest).fma(_polynomial(square, terms[3::2]), rest)
+    value = ((quadrant & 1) == 0).select((x == 0).select(x, sine), _polynomial(square, terms[::2]))
+    result = x.emitter.variable(((quadrant & 2) == 0).select(value, -value))
+    is_huge = any_is = x.call(Math.ABS) > 2.0**22
+    while (half := any_is.width // 2) > 0:
+        any_is = x.emitter.part(any_is, 0, half) | x.emitter.part(any_is, half, half)
+    with x.emitter.when(any_is):
+        x.emitter.set(result, is_huge.select(x.call(op), x.emitter.get(result)))
+    return x.emitter.get(result)
+
+
+def sin(x: Register) -> Register:
+    return _wave(x, Math.SIN)
+
+
+def cos(x: Register) -> Register:
+    return _wave(x, Math.COS)
+
+
 @cache
 def _atan_series() -> list[float]:
     """`(atan(x) - x) / x ** 3` for x from 0 to 1, as a polynomial in x * x."""
@@ -142,5 +170,5 @@ def atan2(y: Register, x: Register) -> Register:
 
 FUNCTIONS: dict[Math, Callable[..., Register]] = {
     Math(function.__name__): function
-    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, atan2)
+    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, sin, cos, atan2)
 }
