@@ -10,6 +10,7 @@ import pytest
 from targets import add_into
 
 import lazygraph as lg
+from lazygraph.nn.functional import silu
 
 HOSTILE = "</script><img src=x onerror=alert(1)>[bold]$data \x1b[2J"
 PROGRAM = """\
@@ -86,6 +87,22 @@ def test_the_same_work_from_two_lines_is_one_cached_plan_with_its_own_lines():
     second = lg.plan(-y)
     assert first._evaluation.schedule is second._evaluation.schedule
     assert "first = lg.plan" in explained(first) and "second = lg.plan" in explained(second)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: lg.astype(x, lg.int32),
+        lambda x: x.astype(lg.int32) + x,
+        lambda x: lg.where(x > 0, x, 1),
+        lambda x: lg.matmul(x, x),
+        lambda x: x.contiguous(),
+        lambda x: silu(x),
+    ],
+)
+def test_an_operation_belongs_to_the_innermost_line_outside_the_library(call):
+    text = explained(lg.plan(call(lg.ones((2, 2)).realize())))
+    assert re.findall(r"\w+\.py:(\d+)", text) == [str(call.__code__.co_firstlineno)]
 
 
 def test_the_terminal_shows_users_text_as_text(tmp_path):

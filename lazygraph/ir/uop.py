@@ -51,8 +51,10 @@ class Op(Enum):
 
 
 EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
-# These are no work of their own, and most operations make several.
-_WITHOUT_ORIGIN = frozenset({Op.BUFFER, Op.CONST, Op.VIEW, Op.AFTER, Op.PLACE})
+# How many calls up the user's line is at the least, since looking at a frame takes 0.1 µs. The
+# nodes that have none are no work of their own, and most operations make several.
+_ORIGIN_DEPTHS = dict.fromkeys(set(Op) - {Op.BUFFER, Op.CONST, Op.VIEW, Op.AFTER, Op.PLACE}, 3)
+_ORIGIN_DEPTHS[Op.MATH] = 5
 
 
 class Ramp(NamedTuple):
@@ -126,7 +128,7 @@ class UOp:
         self.op, self.src, self.arg = op, src, arg
         self.shape, self.dtype, self.device = shape, dtype, device
         self.serial = next(_serials)  # program order, which is also a topological order
-        self.origin = None if op in _WITHOUT_ORIGIN else origin(3)
+        self.origin = origin(depth) if (depth := _ORIGIN_DEPTHS.get(op)) else None
         self.buffer: Any = None
         self.recomputed = False  # it was computed inside some kernel, and would be again
         self.holders = 0  # how many storages have this as their state
