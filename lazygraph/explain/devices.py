@@ -50,7 +50,8 @@ def _cpu() -> Iterator[str]:
 
     machine = Machine.host()
     yield f"{machine.cpu} ({machine.triple})"
-    yield f"threads: {settings.threads or quotas.default_threads()}; memory: {size_of(quotas.memory())}"
+    threads = settings.threads or quotas.default_threads()
+    yield f"threads: {threads}; memory: {size_of(quotas.memory())}"
     present = [name for name in _INSTRUCTIONS if name in machine.features]
     yield ", ".join([f"{32 * machine.target.vector}-bit vectors", *present])
 

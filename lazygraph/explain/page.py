@@ -18,7 +18,7 @@ from .account import Account, KernelAccount
 if TYPE_CHECKING:
     import networkx as nx
 
-MAX_KERNELS = 5000
+MAX_KERNELS = 2000  # laying out a tangled graph takes about quadratic time
 _LETTER, _MAX_LETTERS = 7.3, 30  # pixels of the page's monospaced font, and letters in a box
 
 
