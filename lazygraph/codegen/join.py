@@ -7,13 +7,25 @@ comes, for each of its variables, that variable's place among the consumer's and
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from ..ir.integers import Variable
 from ..lang.builder import building
 from ..lang.printer import describe
-from ..lang.program import Counter, Instruction, Load, Loop, Once, Parameter, Program, Scratch
+from ..lang.program import (
+    Counter,
+    Dot,
+    Instruction,
+    Load,
+    Loop,
+    Once,
+    Parameter,
+    Program,
+    Scratch,
+    walk,
+)
 from ..lang.rewrite import Rewriter
 from ..lang.target import Target
 from .formula import Formula
@@ -30,7 +42,8 @@ class _Renamer(Rewriter):
         self.names = names
 
     def copy(self, item: Any) -> Any:
-        return self.names[item] if isinstance(item, Parameter | Variable) else super().copy(item)
+        is_named = isinstance(item, Parameter | Variable) and not isinstance(item, Scratch)
+        return self.names[item] if is_named else super().copy(item)
 
     def _atom(self, atom: Any) -> Any:
         return self.names[atom].expr if isinstance(atom, Variable) else super()._atom(atom)
@@ -53,8 +66,12 @@ class _Join:
         self.names |= zip(consumer.variables, self.variables)
         self.variables += producer.variables
 
-    def finish(self, rewriter: Rewriter, first: list[Instruction]) -> Joined:
-        body = first + rewriter.block(self.consumer.body)
+    def finish(self, rewriter: Rewriter, once: list[Instruction]) -> Joined:
+        body = rewriter.block(self.consumer.body)
+        if once and isinstance(body[0], Once):
+            body[0].body[:0] = once
+        elif once:
+            body.insert(0, Once((), once))
         grid = list(map(rewriter.copy, self.consumer.grid))
         joined = Program(self.consumer.name, self.parameters, grid, body)
         joined.text, joined.variables = describe(joined)
@@ -66,16 +83,20 @@ def with_prologue(
     consumer: Program, passed: int, formula: Formula, nbytes: int, target: Target
 ) -> Joined:
     """Each worker first computes the whole result, into memory of its own."""
+    kinds = {type(instruction) for instruction, _ in walk(consumer.body)}
+    if target.threads > 1 and formula.folds and Dot not in kinds:  # then teams can share its tasks
+        target = replace(target, tiles=replace(target.tiles, map=target.threads))
     producer = tile_program(formula, target)
     join = _Join(consumer, [passed], producer)
-    scratch = Scratch(-1, consumer.parameters[passed].alignment, nbytes)
+    earlier = consumer.body[0].body if isinstance(consumer.body[0], Once) else []
+    scratch = Scratch(-1 - len(earlier), consumer.parameters[passed].alignment, nbytes)
     names: dict[Any, Any] = dict(zip(producer.parameters, [scratch, *join.inputs]))
     renamer = _Renamer(names | {variable: variable for variable in producer.variables})
     once = renamer.block(producer.body)
     for counter in reversed(producer.grid or [Counter(0, 1)]):
         once = [Loop((), once, renamer.copy(counter))]
     main = _Renamer(join.names | {consumer.parameters[passed]: scratch})
-    return join.finish(main, [Once((), once)])
+    return join.finish(main, once)
 
 
 class _Splicer(_Renamer):

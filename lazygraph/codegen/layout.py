@@ -21,6 +21,7 @@ from ..lang.program import (
     Cell,
     Instruction,
     Load,
+    Quads,
     Reduce,
     Store,
     Take,
@@ -36,6 +37,7 @@ from .spread import (
     WARPGROUP,
     Digit,
     Layout,
+    Spread,
     coalesced,
     fragment_columns,
     fragments,
@@ -198,6 +200,9 @@ class Layouts:
         axes = self.sweeps[roots[0]].axes
         if not axes:
             return {}
+        for root in roots:
+            if isinstance(root, Reduce) and isinstance(root.operand, Quads):
+                return self._for_quads(axes, *root.over)
         votes, itemsize = dict.fromkeys(axes, 0.0), 16
         for root in roots:
             accesses: list[Load | Store] = [*self.sweeps[root].loads]
@@ -217,6 +222,13 @@ class Layouts:
         share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
         run = min(self._run(minor, itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
+
+    def _for_quads(self, axes: Axes, quads: Axis) -> Layout:
+        """A thread has whole groups, and so multiplies by each one's scale only once."""
+        others = coalesced(
+            {axis: axis.extent for axis in axes if axis is not quads}, 1, self.threads
+        )
+        return others | {quads: Spread.covering(quads.extent, self._run(quads, 4))}
 
     def _run(self, axis: Axis, itemsize: int, whole: bool = True) -> int:
         """The widest load along an axis. If `whole`, it never straddles the end."""

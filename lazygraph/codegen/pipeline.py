@@ -15,6 +15,7 @@ from ..lang.program import (
     Loop,
     Program,
     Scratch,
+    Store,
     Value,
     at_start,
     walk,
@@ -32,7 +33,9 @@ _SPARE_BYTES = 8 << 10  # of local memory, for reductions to exchange in
 
 class Pipeline:
     def __init__(self, sweeper: Sweeper, barriers: Barriers, program: Program, loop: Loop) -> None:
-        self.sweeper, self.barriers, self.program, self.loop = sweeper, barriers, program, loop
+        self.sweeper, self.barriers, self.loop = sweeper, barriers, loop
+        around = next((*within, loop) for each, within in walk(program.body) if each is loop)
+        self._changing = {s.parameter for s, _ in walk(around[0].body) if isinstance(s, Store)}
         products = [product for product in loop.body if isinstance(product, Product)]
         running = [product for product in products if product.method is Method.WARPGROUP]
         self.loads = self._operands()  # by the tile that each is copied to
@@ -86,7 +89,7 @@ class Pipeline:
         return (
             is_aligned
             and 4 <= nbytes <= load.parameter.alignment
-            and load.parameter.number not in self.program.written
+            and load.parameter not in self._changing
             and not isinstance(load.parameter, Scratch)
             and load.mask is None
             and all(value in self.sweeper.homes and not value.axes for value in load.inputs())
@@ -123,7 +126,8 @@ class Pipeline:
     def fill(self) -> None:
         """Before the loop."""
         if self.loads:
-            self.barriers.before(writes=[home.array for home in self.homes.values()])
+            sources = [load.parameter for load in self.loads.values()]
+            self.barriers.before(sources, [home.array for home in self.homes.values()])
             for trip in range(self._ahead):
                 self._issue(trip, self.loads)
                 self.sweeper.group.commit_copies()

@@ -10,7 +10,7 @@ import math
 from ..ir import dtypes
 from ..ir.integers import Int
 from ..ir.scalar import Math, identity
-from ..lang.program import Apply, Reduce, Value
+from ..lang.program import Apply, Quads, Reduce, Value
 from . import arithmetic
 from .barriers import Barriers
 from .emitter import GroupEmitter, Register, Space
@@ -99,6 +99,9 @@ class Total:
         if root.operand not in sweeper.homes and (factors := _factors(root)):
             a, b = (sweeper.value(factor, point) for factor in factors)
             updated = a.fma(b, so_far)
+        elif isinstance(quads := root.operand, Quads):
+            a, b = (sweeper.value(word, point) for word in (quads.signed, quads.unsigned))
+            updated = sweeper.emitter.dot_quads(so_far, a, b, 8)
         else:
             updated = _combine(root.op, so_far, sweeper.value(root.operand, point))
         valid = sweeper.validity(root.over, point)

@@ -47,13 +47,18 @@ def store_rounded(
     scale = peak.bitcast(float32) * (1 / 127)
     rounded = lang.fma(x, 1 / scale, _TO_INTEGER).bitcast(int32)
     codes = rounded - dtypes.to_bits(_TO_INTEGER, float32)
-    total = functions.reduce(Math.ADD, codes, within)
-    assert format.sums is not None
-    zero = format.sums.zero
     store(format.codes.parts[0].plane, position, codes.astype(dtypes.int8))
     store(format.scale.plane, position // format.block, scale)
-    summed = total.astype(float32) * scale if zero is None else total * -zero
-    store(format.sums.plane, position // format.group, summed)
+    if format.sums:
+        total, zero = functions.reduce(Math.ADD, codes, within), format.sums.zero
+        summed = total.astype(float32) * scale if zero is None else total * -zero
+        store(format.sums.plane, position // format.group, summed)
+
+
+def _sum_of_quads(signed: Tile, unsigned: Tile, quads: Index) -> Tile:
+    axes = program.union([unsigned.value.axes, signed.value.axes])
+    products = values.emit(program.Quads(axes, int32, signed.value, unsigned.value))
+    return functions.reduce(Math.ADD, products, quads)
 
 
 def byte_dot(
@@ -66,20 +71,28 @@ def byte_dot(
     groups, quads = _coarser(depth, format.group), lang.span(format.group // 4)
     first = {depth: (groups * format.group).index}
     here, there = (integers.substitute(column, first.get) for _, column in (left, right))
-    sums, minimum = inputs.sums(here).value, format.minimum
+    words = inputs.quad(here + quads.index * 4), weights.quad(there + quads.index * 4)
+    scales = inputs.factor(inputs.encoding.format.scale, here), weights.factor(format.scale, there)
+    minimum = weights.factor(format.minimum, there) if format.minimum else None
+    if not inputs.encoding.format.sums:  # many threads share the groups, and each sums its own
+        ones = Tile(values.as_value(0x01010101, dtypes.uint32))
+        sums, whole = (_sum_of_quads(words[0], other, quads) for other in (ones, words[1]))
+        whole = (whole - sums * format.zero if format.zero else whole).astype(float32) * scales[1]
+        whole = whole if minimum is None else lang.fma(sums.astype(float32), minimum, whole)
+        return lang.sum(whole * scales[0], groups) + initial
     product = program.ByteDot(
         axes,
         float32,
-        left=inputs.quad(here + quads.index * 4).value,
-        right=weights.quad(there + quads.index * 4).value,
+        left=words[0].value,
+        right=words[1].value,
         initial=values.as_value(initial, float32),
         depth=as_axis(groups),
         quads=as_axis(quads),
         bits=format.bits,
-        left_scale=inputs.factor(inputs.encoding.format.scale, here).value,
-        right_scale=weights.factor(format.scale, there).value,
-        sums=sums,
-        minimum=weights.factor(minimum, there).value if minimum else None,
+        left_scale=scales[0].value,
+        right_scale=scales[1].value,
+        sums=inputs.sums(here).value,
+        minimum=None if minimum is None else minimum.value,
         stream=weights.stream(there).value,
     )
     return values.emit(product)

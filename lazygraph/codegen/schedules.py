@@ -122,13 +122,18 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
         isinstance(read, Decode) or not integers.is_linear(read.index)
         for read in formula.reads[second]
     )
+    in_bytes = all(isinstance(formula.terms[operand], Decode) for operand in (first, second))
+    if columns and in_bytes and target.threads > 1:
+        depth = min(greatest(products[0].index), target.tiles.fold)
+        width = max(2, _floor_power_of_two(2 * target.tiles.matvec // (depth * len(products))))
+        tasks = [(v, size, width if v in columns else 1) for v, size in reversed(formula.domain)]
+        return Division(tasks, depth=target.tiles.fold, uses_dot=True, has_rows=False)
     if not columns or not (rows or (packed and target.panel > 1)):
         return None
 
     half = formula.terms[first].dtype in dtypes.HALVES
     height, width, depth = target.tiles.matmul_half if half else target.tiles.matmul
     if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
-        in_bytes = isinstance(formula.terms[first], Decode)
         height, width, most = target.tiles.matmul_bytes
         depth = most if in_bytes else depth
     if target.threads > 1 and len(products) > 1:
@@ -168,7 +173,8 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
     if any(len(fold.operands) == 2 for fold in folds.values()):
         # All of a task's loads are in flight at once, so the fewer tasks the less waiting.
         height = _floor_power_of_two(tiles.matvec // sum(lengths))
-        while height > 1 and _count(_spend(rows, height)) < tiles.tasks:
+        least = max(1, tiles.fold // sum(lengths))
+        while height > least and _count(_spend(rows, height)) < tiles.tasks:
             height //= 2
     else:
         work = max(*lengths, min(math.prod(greatest(size) for _, size in columns), tiles.fold))

@@ -30,6 +30,7 @@ from ..lang.program import (
     Load,
     Position,
     Program,
+    Quads,
     Scratch,
     Store,
     Take,
@@ -381,6 +382,9 @@ class Sweeper:
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
                 return self.read(value.cell, point)
+            case Quads():
+                words = (self.value(word, point) for word in (value.signed, value.unsigned))
+                return self.emitter.dot_quads(self.emitter.constant(0, value.dtype), *words, 8)
             case Take():
                 return self._take(value, point)
         assert isinstance(value, Apply)

@@ -109,8 +109,8 @@ class _Terms:
 class _Tiler(_Terms):
     def __init__(self, formula: Formula, builder: Builder) -> None:
         super().__init__(formula, dict(enumerate(map(builder.parameter, formula.alignments))))
-        self.division = divide(formula, builder.target)
-        if not self.division.has_rows:
+        self.division, self.is_alone = divide(formula, builder.target), builder.target.threads == 1
+        if not self.division.has_rows and self.is_alone:
             self.unit = (as_axis(lang.span(1)),)
 
     def run(self) -> None:
@@ -171,13 +171,15 @@ class _Tiler(_Terms):
             return ()
         (inputs, _), (weights, _) = operands
         rows, columns = program.axes_of(inputs.row) or self.unit, program.axes_of(weights.row)
-        fits = inputs.encoding.format is weights.encoding.format.inputs and all(
+        wanted = weights.encoding.format.inputs(with_sums=self.is_alone)
+        fits = inputs.encoding.format is wanted and all(
             integers.divisor(column - depth.expr) % BLOCK == 0
             and not program.axes_of(column - depth.expr)
             for _, column in operands
         )
         axes = program.union([rows, columns, [depth]])
-        return axes[:2] if fits and (len(rows), len(columns), len(axes)) == (1, 1, 3) else ()
+        counts = (len(rows), len(columns), len(axes) - len(rows))
+        return axes[:-1] if fits and counts == (self.is_alone, 1, 2) else ()
 
     def _start(self, number: int, fold: Fold) -> Carry:
         varying = (at for v, at in self.positions.items() if v in self.formula.variables[number])

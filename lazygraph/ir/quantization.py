@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -102,10 +102,13 @@ class Format:
         return 8 if self.table else sum(bits.width for bits in self.codes.parts)
 
     @property
-    def inputs(self) -> Format:
+    def zero(self) -> int:
+        """The byte that stands for nothing."""
+        return 128 if self.table else self.codes.zero
+
+    def inputs(self, with_sums: bool) -> Format:
         """What the other operand is rounded to, for a product of bytes."""
-        zero = None if self.minimum else 128 if self.table else self.codes.zero
-        return _inputs(self.group, zero)
+        return _inputs(self.group, None if self.minimum else self.zero) if with_sums else _BYTES
 
 
 def _bits(plane: Plane, width: int, run: int, skip: int = 0) -> Bits:
@@ -135,11 +138,19 @@ def _six_bits(half: int) -> Field:
     return Field((low, Bits(plane, 2, lambda n: (first + n % 4, 4 + n // 4 * 2))))
 
 
+_BYTES = Format(
+    "int8",
+    32,
+    32,
+    Field((_bits(Plane(0, 32, 4), 8, 32),), is_signed=True),
+    Factor(32, dtypes.float32),
+)
+
+
 @cache
 def _inputs(group: int, zero: int | None) -> Format:
-    codes = Field((_bits(Plane(0, 32, 4), 8, 32),), is_signed=True)
     sums = Sums(Plane(36, 32 // group * 4, 4), zero)
-    return Format(f"int8({group}, {zero})", 32, group, codes, Factor(32, dtypes.float32), sums=sums)
+    return replace(_BYTES, name=f"int8({group}, {zero})", group=group, sums=sums)
 
 
 def _formats() -> Iterator[Format]:

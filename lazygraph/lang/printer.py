@@ -39,7 +39,7 @@ class _Printer:
         if isinstance(item, Math):
             return item.value
         if isinstance(item, Parameter):
-            return f"scratch({item.nbytes})" if isinstance(item, Scratch) else f"p{item.number}"
+            return f"p{item.number}" + (f"({item.nbytes})" if isinstance(item, Scratch) else "")
         if isinstance(item, Constant):
             value = dtypes.from_bits(item.bits, item.dtype)
             return f"{item.dtype}({value if value == value else hex(item.bits)})"

@@ -195,6 +195,14 @@ class Dot(Value):
 
 
 @dataclass(eq=False)
+class Quads(Value):
+    """The sum of the products of two words' bytes."""
+
+    signed: Value
+    unsigned: Value
+
+
+@dataclass(eq=False)
 class ByteDot(Dot):
     """A product of words, each four signed bytes on the left or unsigned ones on the right.
 

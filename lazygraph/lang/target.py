@@ -91,7 +91,7 @@ class Target:
     vector: int  # 32-bit lanes in a vector register, or in the widest load
     block: tuple[int, int]  # the rows and the vectors of `dot` that registers hold
     alignment: int  # in bytes; kernels gain nothing from knowing of more
-    byte_rows: int = 0  # that registers hold of a product of bytes; 0 if there is none
+    byte_rows: int = 0  # of a product of bytes: that registers hold, or the most that a group takes
     local_bytes: int = 0  # of memory that a work-group shares
     shuffles: bool = False  # threads of a warp can exchange registers
     mma: bool = False  # half-precision `dot` runs on matrix fragments

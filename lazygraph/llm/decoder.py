@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import lazygraph as lg
 from lazygraph import nn
-from lazygraph.nn.functional import scaled_dot_product_attention, sigmoid, silu
+from lazygraph.nn.functional import cached_attention, sigmoid, silu
 
 from .config import Config, head_dim, layer_count
 from .rotary import Positions, Rotary
@@ -69,18 +69,9 @@ class Attention(nn.Module):
         )
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        start, stop = positions.start, positions.start + time
-        cache.keys[:, :, start:stop] = positions.rotate(k).swapaxes(1, 2)
-        cache.values[:, :, start:stop] = v.swapaxes(1, 2)
-        out = scaled_dot_product_attention(
-            positions.rotate(q).swapaxes(1, 2),
-            cache.keys[:, :, :stop],
-            cache.values[:, :, :stop],
-            is_causal=True,
-            offset=start,
-            enable_gqa=True,
-            precision=cache.keys.dtype,
-        ).swapaxes(1, 2)
+        q, k, v = (x.swapaxes(1, 2) for x in (positions.rotate(q), positions.rotate(k), v))
+        out = cached_attention(q, k, v, cache, positions.start, precision=cache.keys.dtype)
+        out = out.swapaxes(1, 2)
         return self.o_proj((out * sigmoid(gate) if self.gated else out).reshape(batch, time, -1))
 
 

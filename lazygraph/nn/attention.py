@@ -12,7 +12,11 @@ from ..ir import dtypes
 from ..ir.integers import ceil_div, greatest
 from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
+from ..tensor.recording import derivative_order
 from .attention_gradient import attention_gradient
+
+_NAME = "scaled_dot_product_attention"
+_FEW_QUERIES = 8  # that share a key head, and that one task takes on every device
 
 
 @lg.kernel
@@ -22,6 +26,7 @@ def attention(
     q: Any,
     k: Any,
     v: Any,
+    newest: Any,
     mask: Any,
     lengths: Any,
     offset: Any,
@@ -30,7 +35,8 @@ def attention(
 ) -> None:
     """The queries of all heads that share keys are the rows of one product.
 
-    `out` has a leading axis of parts, each of which attends to its own share of the keys.
+    `out` has a leading axis of parts, each of which attends to its own share of the keys. If
+    the last key is given apart as `newest`, the task that will read it stores it first.
     """
     parts, batch, time, heads, _ = out.shape
     group, (height, width) = heads // k.shape[1], blocks
@@ -47,6 +53,11 @@ def attention(
     if parts > 1:
         share = ceil_div(lang.maximum(stop, 0), parts * width) * width
         start, stop = part * share, lang.minimum(stop, (part + 1) * share)
+
+    if newest is not None:
+        final = lang.Index(unwrap(k.shape[2]) - 1)
+        with lang.when((final >= start) & (final < stop)):
+            k[b, shared, final, depth] = newest[b, shared, 0, depth]
 
     queries, wide = q[b, head, t, depth], dtypes.accumulator(q.dtype)
     # Powers of two cost less, but the least float that a mask may add has no room to be scaled.
@@ -111,24 +122,74 @@ def scaled_dot_product_attention(
     that a cache held before; it may be a tensor with one for each row of the batch. Row `b` has
     only `lengths[b]` keys. A query that sees no key gives zeros.
     """
-    name = "scaled_dot_product_attention"
+    _check(query, key, value, enable_gqa, lengths=lengths, offset=offset)
+    return _attend(
+        query, key, value, None, attn_mask, lengths, offset if is_causal else None, scale, precision
+    )
+
+
+def cached_attention(
+    query: lg.Tensor,
+    key: lg.Tensor,
+    value: lg.Tensor,
+    cache: tuple[lg.Tensor, lg.Tensor],
+    start: Any,
+    *,
+    scale: float | None = None,
+    precision: Any = None,
+) -> lg.Tensor:
+    """Store keys and values in a cache's positions from `start`, and attend causally to it.
+
+    All are `[batch, heads, time, dim]`, and there may be fewer key heads than query heads.
+    """
+    _check(query, key, value, True)
+    stop, (keys, values) = start + key.shape[2], cache
+    values[:, :, start:stop] = value
+    held = keys[:, :, :stop], values[:, :, :stop]
+    is_step = unwrap(query.shape[2]) == unwrap(key.shape[2]) == 1
+    if is_step and query.shape[1] <= _FEW_QUERIES * key.shape[1] and not derivative_order():
+        _check(query, *held, True)
+        return _attend(query, *held, key.astype(keys.dtype), None, None, None, scale, precision)
+    keys[:, :, start:stop] = key
+    return scaled_dot_product_attention(
+        query,
+        *held,
+        is_causal=True,
+        scale=scale,
+        enable_gqa=True,
+        offset=start,
+        precision=precision,
+    )
+
+
+def _check(
+    query: lg.Tensor, key: lg.Tensor, value: lg.Tensor, enable_gqa: bool, **by_row: Any
+) -> None:
     if not query.ndim == key.ndim == value.ndim == 4:
         raise ValueError(
-            f"{name}: expected [batch, heads, time, dim], "
+            f"{_NAME}: expected [batch, heads, time, dim], "
             f"got {query.shape}, {key.shape} and {value.shape}"
         )
-    (batch, heads, time, depth), shared = query.shape, key.shape[1]
+    (batch, heads, _, depth), shared = query.shape, key.shape[1]
     fits = key.shape[:3] == value.shape[:3] and (key.shape[0], key.shape[3]) == (batch, depth)
     if not fits or (heads % shared if enable_gqa and shared else heads != shared):
         raise ValueError(
-            f"{name}: query {query.shape}, key {key.shape} and value {value.shape} do not match"
+            f"{_NAME}: query {query.shape}, key {key.shape} and value {value.shape} do not match"
             + ("" if enable_gqa or not fits else "; grouped heads need enable_gqa=True")
         )
-    for label, each in (("lengths", lengths), ("offset", offset)):
+    for label, each in by_row.items():
         if isinstance(each, lg.Tensor) and each.shape != (batch,):
-            raise ValueError(f"{name}: {label} should have shape {(batch,)}, not {each.shape}")
+            raise ValueError(f"{_NAME}: {label} should have shape {(batch,)}, not {each.shape}")
+
+
+def _attend(
+    query: lg.Tensor, key: lg.Tensor, value: lg.Tensor, newest: lg.Tensor | None,
+    attn_mask: lg.Tensor | None, lengths: lg.Tensor | None, offset: Any, scale: float | None,
+    precision: Any,
+) -> lg.Tensor:  # fmt: skip
+    (batch, heads, time, depth), shared = query.shape, key.shape[1]
     dtype = lg.result_type(query, key, value, 0.0)
-    operand, tiles = operand_type(name, precision, dtype), query.device.target.tiles
+    operand, tiles = operand_type(_NAME, precision, dtype), query.device.target.tiles
     if attn_mask is not None:
         attn_mask = lg.broadcast_to(
             lg.asarray(attn_mask, device=query.device), (batch, heads, time, key.shape[2])
@@ -148,9 +209,10 @@ def scaled_dot_product_attention(
         query.astype(operand, copy=False),
         key,
         value,
+        newest,
         attn_mask,
         lengths,
-        offset if is_causal else None,
+        offset,
         depth**-0.5 if scale is None else scale,
         blocks,
     )

@@ -19,7 +19,7 @@ from .activations import (
     softplus,
     tanh,
 )
-from .attention import scaled_dot_product_attention
+from .attention import cached_attention, scaled_dot_product_attention
 from .convolution import causal_conv1d, conv1d, conv2d
 from .delta_rule import gated_delta_rule
 from .frame_delta import FrameFeatures, frame_delta_rule
@@ -49,10 +49,11 @@ from .pooling import (
 __all__ = [
     "FrameFeatures", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d",
     "adaptive_max_pool2d", "avg_pool1d", "avg_pool2d", "batch_norm", "binary_cross_entropy",
-    "binary_cross_entropy_with_logits", "causal_conv1d", "conv1d", "conv2d", "cross_entropy",
-    "dropout", "elu", "embedding", "frame_delta_rule", "gated_delta_rule", "gelu", "glu",
-    "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "l1_loss", "layer_norm", "leaky_relu",
-    "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mish", "mse_loss",
-    "nll_loss", "normalize", "relu", "relu6", "rms_norm", "scaled_dot_product_attention", "sigmoid",
-    "silu", "smooth_l1_loss", "softmax", "softplus", "tanh",
+    "binary_cross_entropy_with_logits", "cached_attention", "causal_conv1d", "conv1d", "conv2d",
+    "cross_entropy", "dropout", "elu", "embedding", "frame_delta_rule", "gated_delta_rule", "gelu",
+    "glu", "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "l1_loss", "layer_norm",
+    "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mish",
+    "mse_loss", "nll_loss", "normalize", "relu", "relu6", "rms_norm",
+    "scaled_dot_product_attention", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
+    "tanh",
 ]  # fmt: skip

@@ -60,6 +60,7 @@ def target_of(device: Any) -> Target:
         vector=4,
         block=(8, 1),
         alignment=16,
+        byte_rows=8,
         local_bytes=local,
         shuffles=generation >= 8,
         mma=generation >= 8,

@@ -95,7 +95,7 @@ def _share_out(phase: list[_Row], units: int) -> list[int]:
 def _streams(
     phases: list[list[_Row]], counts: list[int], words: list[int], units: int
 ) -> Iterator[Stream]:
-    """What each phase reads, unless an earlier one wrote it. The smallest, as the most urgent, first.
+    """What each phase reads, unless an earlier one wrote it. The smallest come first.
 
     `counts` has the counter's value at the start of each phase.
     """

@@ -205,6 +205,8 @@ class _Fuser:
         if node.op is Op.MATMUL:
             if self.level[number] < self.level[kernel]:
                 return False  # it can run sooner on its own, beside its siblings
+            if self.graph[kernel].op is Op.ENCODE and node.device.target.threads > 1:
+                return False  # tasks as wide as a block would be too few
             admitted = (
                 rows == len(state.domain) and state.rows is None and state.products < _MAX_PRODUCTS
             )

@@ -2,15 +2,15 @@
 
 Needs: steps. Leaves: fewer of them. A wait for every worker costs more than the small kernel does.
 
-A large graph kernel takes its producer as a prologue: a norm, say, before a product. A custom
-kernel has an elementwise producer spliced into its loads.
+A custom kernel has an elementwise producer spliced into its loads, if it can. Otherwise a large
+kernel takes its producer as a prologue: a norm, say, before a product.
 """
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from ..codegen.formula import Formula
@@ -22,7 +22,8 @@ from .steps import Step, Steps, accesses_of
 
 _MAX_RESULT = 8 << 10  # bytes of a prologue's, since each worker keeps its own
 _MAX_MOVED = 32 << 10  # by a prologue
-_MIN_MOVED = 16 << 10  # by the kernel that takes it, besides its result
+_MIN_MOVED = 16 << 10  # by the largest kernel that takes it, besides its result
+_MAX_PROLOGUES = 2  # of one kernel
 _MAX_SPLICED = 1 << 18  # elements that all the spliced loads of a kernel compute
 
 
@@ -83,40 +84,45 @@ class _Order:
 def _all_take(consumers: list[Step], producer: Step, formula: Formula, made: Steps) -> bool:
     if formula.lookups or not made.slots[producer.pointers[0][0]].is_temporary:
         return False
-    return all(
-        _takes_splice(step, producer, formula)
-        if step.is_custom
-        else _takes_prologue(step, producer, made)
-        for step in consumers
-    )
+    hosts = [step for step in consumers if not _takes_splice(step, producer, formula)]
+    beyond = (_moved(step, made) - made.slots[producer.pointers[0][0]].nbytes for step in hosts)
+    is_worth = not hosts or max(beyond) >= _MIN_MOVED
+    return is_worth and all(_takes_prologue(step, producer, made) for step in hosts)
 
 
-def _moved(step: Step) -> int:
-    return sum(access.region.nbytes for access in step.accesses)
+def _moved(step: Step, made: Steps) -> int:
+    nbytes: Counter[int] = Counter()
+    for access in step.accesses:
+        nbytes[access.slot] += access.region.nbytes
+    return sum(min(count, made.slots[slot].nbytes) for slot, count in nbytes.items())
 
 
 def _takes_prologue(step: Step, producer: Step, made: Steps) -> bool:
     passed = producer.pointers[0]
     result = made.slots[passed[0]]
-    if step.program is None or result.nbytes > _MAX_RESULT or _moved(producer) > _MAX_MOVED:
+    if step.program is None or result.nbytes > _MAX_RESULT or _moved(producer, made) > _MAX_MOVED:
         return False
-    # A group's `dot` needs local memory itself, and copies to it from global memory only.
-    excluded = (Once, Dot) if result.device.target.threads > 1 else Once
-    return (
-        [pointer for pointer in step.pointers if pointer[0] == passed[0]] == [passed]
-        and _moved(step) - result.nbytes >= _MIN_MOVED
-        and not any(isinstance(instruction, excluded) for instruction, _ in walk(step.program.body))
-    )
+    pointers = [pointer for pointer in step.pointers if pointer[0] == passed[0]]
+    if pointers != [passed] or isinstance(step.program, Native):
+        return False
+    instructions, target = [each for each, _ in walk(step.program.body)], result.device.target
+    if sum(len(once.body) for once in instructions if isinstance(once, Once)) >= _MAX_PROLOGUES:
+        return False
+    if target.threads == 1:
+        return True
+    if step.is_custom:  # whose own tiles may fill a small local memory
+        return target.local_bytes >= 16 * _MAX_RESULT
+    return not any(isinstance(each, Dot) for each in instructions)  # it streams both operands
 
 
 def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:
     program, dtype = step.program, formula.terms[formula.result].dtype
     is_map = not formula.folds and all(isinstance(size, int) for _, size in formula.domain)
-    if program is None or isinstance(program, Native) or not is_map:
+    if program is None or isinstance(program, Native) or not (is_map and step.is_custom):
         return False
     elements = 0
     for instruction, within in walk(program.body):
-        if isinstance(instruction, Dot | Take):  # whose operands must keep every axis
+        if isinstance(instruction, Dot | Take | Once):  # whose operands must keep every axis
             return False
         if isinstance(instruction, Load):
             if step.pointers[instruction.parameter.number][0] != producer.pointers[0][0]:
@@ -132,12 +138,13 @@ def _join(step: Step, producer: Step, formula: Formula, made: Steps) -> None:
     slot, inputs = producer.pointers[0][0], producer.pointers[1:]
     target, nbytes = made.slots[slot].device.target, made.slots[slot].nbytes
     passed = {number: offset for number, (at, offset) in enumerate(step.pointers) if at == slot}
-    if step.is_custom:
+    if _takes_splice(step, producer, formula):
         step.program, places = with_producer(step.program, tuple(passed.items()), formula, target)
-        limits = [limit for number, limit in enumerate(step.limits) if number not in passed]
-        step.limits = (*limits, *(Region.whole(made.slots[at].nbytes) for at, _ in inputs))
     else:
         step.program, places = with_prologue(step.program, min(passed), formula, nbytes, target)
+    if step.is_custom:
+        limits = [limit for number, limit in enumerate(step.limits) if number not in passed]
+        step.limits = (*limits, *(Region.whole(made.slots[at].nbytes) for at, _ in inputs))
     step.pointers = [pointer for pointer in step.pointers if pointer[0] != slot] + inputs
     step.scalars = [(step.scalars + producer.scalars)[place] for place in places]
     step.states = step.states - {producer.node} | producer.states

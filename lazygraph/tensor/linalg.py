@@ -56,12 +56,11 @@ def _rounded(x: Tensor, format: Format) -> Tensor:
         return Tensor._computed(Op.DECODE, (encoded,), encoding, shape, x.dtype, x.device)
 
 
-def _in_place_of_int8(a: Tensor, b: Tensor) -> DType:
+def _in_place_of_int8(b: Tensor, on_fragments: bool) -> DType:
     """The fastest type that is at least as accurate."""
     if b.dtype in dtypes.HALVES:
         return b.dtype
-    has_rows = a.ndim > 1 and a._view.shape[-2] != 1
-    return dtypes.bfloat16 if has_rows and a.device.target.mma else dtypes.float32
+    return dtypes.bfloat16 if on_fragments else dtypes.float32
 
 
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
@@ -74,13 +73,18 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     if not a.ndim or not b.ndim or a._view.shape[-1] != b._view.shape[max(b.ndim - 2, 0)]:
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     dtype = dtypes.promote(a.dtype, b.dtype)
-    weights = _quantized_format(b) if str(precision) == "int8" and device.target.byte_rows else None
+    target, weights = device.target, _quantized_format(b)
+    is_short = a.ndim == 1 or greatest(a._view.shape[-2]) <= target.byte_rows
+    in_bytes = str(precision) == "int8" and target.byte_rows and (is_short or target.threads == 1)
     if str(precision) == "int8":
-        precision = _in_place_of_int8(a, b)
+        precision = _in_place_of_int8(b, target.mma and not is_short)
     operand = operand_type("matmul", precision, dtype)
     left = (a[None] if a.ndim == 1 else a).astype(operand, copy=False)
     right = (b[:, None] if b.ndim == 1 else b).astype(operand, copy=False)
-    left = _rounded(left, weights.inputs) if weights and 0 not in left._view.shape else left
+    if weights and in_bytes and 0 not in left._view.shape:
+        left = _rounded(left, weights.inputs(with_sums=target.threads == 1))
+    elif weights and target.mma and not is_short and b.ndim == 2 and operand in dtypes.HALVES:
+        right = b.T.astype(operand).contiguous().T  # decoded once, and not for each block of rows
     batch = shapes.broadcast("matmul", left._view.shape[:-2], right._view.shape[:-2])
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
     shape = shapes.checked("matmul", (*left._view.shape[:-1], right._view.shape[-1]))

@@ -49,7 +49,7 @@ class NvidiaEmitter(OpenCLEmitter):
         results = [Register(self, (self.fresh(dtype),), dtype, 1) for dtype in outputs]
         written = ", ".join(_operand(result).replace('"', '"=', 1) for result in results)
         clobbers = ' : "memory"' if memory else ""
-        volatile = "" if text.startswith(("cvt", "max", "min", "ex2")) else " volatile"
+        volatile = "" if text.startswith(("cvt", "max", "min", "ex2", "dp4a")) else " volatile"
         self.line(f'__asm__{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
         return results
 
@@ -85,6 +85,12 @@ class NvidiaEmitter(OpenCLEmitter):
         even, odd = (Register(self, value.code[n::2], float32, value.width // 2) for n in (0, 1))
         words = self._each_lane(f"cvt.rn.{_HALVES[dtype]}x2.f32 %0, %2, %1", uint32, even, odd)
         return self.register(uint16, [f"{word} >> {n}" for word in words.code for n in (0, 16)])
+
+    def dot_quads(
+        self, total: Register, signed: Register, unsigned: Register, bits: int
+    ) -> Register:
+        words = (word.view(uint32) for word in (signed, unsigned, total))
+        return self._each_lane("dp4a.s32.u32 %0, %1, %2, %3", uint32, *words).view(dtypes.int32)
 
     def extreme(self, op: Math, a: Register, b: Register) -> Register:
         return self._each_lane(f"{op.name.lower()}.NaN.f32 %0, %1, %2", float32, a, b)
