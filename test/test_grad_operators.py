@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gradients import check_gradient, check_second_order, normal
+from oracle import open_device
 
 import lazygraph as lg
 from lazygraph.nn.functional import gated_delta_rule
@@ -21,10 +22,16 @@ def test_attention_with_every_option():
 
 
 @pytest.mark.parametrize(
-    ("causal", "precision", "tolerance"),
-    [(True, None, 2e-5), (False, None, 2e-5), (True, "bf16", 5e-2)],
+    ("name", "causal", "precision", "tolerance"),
+    [
+        ("cpu", True, None, 2e-5),
+        ("cpu", False, None, 2e-5),
+        ("cpu", True, "bf16", 5e-2),
+        ("opencl", True, None, 2e-5),
+        ("fragments", True, "bf16", 5e-2),
+    ],
 )
-def test_attention_over_many_blocks(device, causal, precision, tolerance):
+def test_attention_over_many_blocks(name, causal, precision, tolerance):
     torch = pytest.importorskip("torch")
     q, k, v, g = (normal(1, heads, 203, 32, seed=n) for n, heads in enumerate([4, 2, 2, 4]))
     mask = None if causal else normal(203, 203) > -0.5
@@ -37,7 +44,8 @@ def test_attention_over_many_blocks(device, causal, precision, tolerance):
         out = attention(*inputs, mask, is_causal=causal, enable_gqa=True, precision=precision)
         return (out * g.astype(np.float32)).sum()
 
-    found = lg.grad(loss, (0, 1, 2))(*(x.astype(np.float32) for x in (q, k, v)))
+    found = lg.grad(loss, (0, 1, 2))(*(lg.asarray(x, lg.float32, open_device(name)) for x in (q, k, v)))
+    lg.realize(*found)
     for gradient, x in zip(found, given):
         np.testing.assert_allclose(gradient.numpy(), x.grad.numpy(), atol=tolerance)
 

@@ -18,6 +18,8 @@ from ..tensor.linalg import operand_type
 from ..tensor.recording import derivative_order
 from .plain_gradient import gradient_of
 
+_MAX_ROWS = 32  # of a task, which holds twice the tiles that the forward kernel's does
+
 
 class _Scoring(NamedTuple):
     """What decides the scores besides queries and keys. Only causal attention has an offset."""
@@ -53,7 +55,7 @@ class _Operands(NamedTuple):
     log_total: Any
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def attention_by_queries(dq: Any, x: _Operands, scoring: _Scoring, blocks: tuple[int, int]) -> None:
     (batch, heads, time, _), wide = x.q.shape, x.mean.dtype
     b, head, t = lang.task(batch), lang.task(heads), lang.tile(time, blocks[0])
@@ -81,7 +83,7 @@ def attention_by_queries(dq: Any, x: _Operands, scoring: _Scoring, blocks: tuple
     x.log_total[b, head, t] = lang.where(total == 0, 0, peak + lang.log(total))
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def attention_by_keys(
     dk: Any, dv: Any, x: _Operands, scoring: _Scoring, blocks: tuple[int, int]
 ) -> None:
@@ -155,8 +157,9 @@ def attention_gradient(
     if derivative_order():
         return gradient_of(plain, [g], q, k, v, *added)
     operand, wide = operand_type("attention", precision, out.dtype), dtypes.accumulator(out.dtype)
-    tiles = q.device.target.tiles
-    blocks = tiles.attention_half if operand in dtypes.HALVES else tiles.attention
+    tiles, head = q.device.target.tiles, max(q.shape[3], v.shape[3])
+    rows, width = tiles.attention_blocks(operand in dtypes.HALVES, _MAX_ROWS, head)
+    blocks = min(rows, _MAX_ROWS), width
     mean = (g.astype(wide, copy=False) * out).sum(-1)
     narrow = (x.astype(operand, copy=False) for x in (q, k, v, g))
     operands = _Operands._make([*narrow, mean, lg.empty_like(mean)])

@@ -36,7 +36,7 @@ class _Tokens(NamedTuple):
         return self.q[b, t, shared, rows], self.k[b, t, shared, rows], keep
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def delta_by_columns(
     residuals: Any, slopes: Any, to_first: Any, x: _Tokens, first: Any, to_last: Any, width: int
 ) -> None:
@@ -58,7 +58,7 @@ def delta_by_columns(
     to_first[b, head, rows, columns] = memory
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def delta_by_rows(
     found: list[Any], x: _Tokens, added: Any, taken: Any, first: Any, to_last: Any, width: int
 ) -> None:

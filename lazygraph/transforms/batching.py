@@ -14,7 +14,9 @@ from ..ir.view import Shape, View, capacity
 from ..lang.printer import describe
 from ..lang.program import Counter, Instruction, Load, Native, Program, Store
 from ..lang.rewrite import Rewriter
+from ..tensor.manipulation import broadcast_to
 from ..tensor.recording import Batch, readable
+from ..tensor.standins import tensor_of
 
 
 class Batcher:
@@ -32,7 +34,7 @@ class Batcher:
         """A node's value in every example."""
         if node in self.made:
             return self.made[node]
-        return _spread(readable(node), (self.size, *node.shape), 1)
+        return broadcast_to(tensor_of(node), (self.size, *node.shape))._value()
 
     def either(self, node: UOp) -> UOp:
         return self.made.get(node) or readable(node)
@@ -64,9 +66,9 @@ def _nbytes(state: UOp) -> int:
     return capacity(state.shape) * state.dtype.itemsize
 
 
-def _spread(node: UOp, shape: Shape, axis: int) -> UOp:
-    """A node broadcast to a shape, with its own axes from this one on."""
-    strides = (*[0] * axis, *View.of(node.shape).strides, *[0] * len(shape))
+def _spread(node: UOp, shape: Shape) -> UOp:
+    """A node broadcast to a shape whose first axes are its own."""
+    strides = (*View.of(node.shape).strides, *[0] * len(shape))
     return node.viewed(View.strided(shape, strides, 0), node.dtype)
 
 
@@ -82,7 +84,7 @@ def _math(batcher: Batcher, node: UOp) -> UOp:
     def operand(source: UOp) -> UOp:
         if not source.shape and source not in batcher.made:
             return readable(source)
-        return _spread(batcher.whole(source), (batcher.size, *node.shape), 0)
+        return _spread(batcher.whole(source), (batcher.size, *node.shape))
 
     return batcher.like(node, tuple(map(operand, node.src)))
 
@@ -92,7 +94,7 @@ def _gather(batcher: Batcher, node: UOp) -> UOp:
     indices = list(map(batcher.whole, indices))
     if table in batcher.made:
         example = UOp(Op.ARANGE, (), Ramp(0, 1), (batcher.size,), dtypes.int64, node.device)
-        indices.insert(0, _spread(example, indices[0].shape, 0))
+        indices.insert(0, _spread(example, indices[0].shape))
     return batcher.like(node, (batcher.either(table), *indices))
 
 

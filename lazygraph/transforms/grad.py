@@ -14,7 +14,7 @@ from ..tensor import Tensor, creation, trees
 from ..tensor.custom import join, split
 from ..tensor.recording import Level, recording
 from ..tensor.standins import standing_in, tensor_of
-from .modules import is_module
+from .modules import HasParameters, is_module
 from .pullback import pull_back
 
 
@@ -96,9 +96,12 @@ def _is_leaf(value: Any) -> bool:
     return value is not None and not trees.is_container(value)
 
 
-def _real(label: str, tensor: Tensor) -> Tensor:
+def _as_real(leaf: Any, device: Any) -> Tensor:
+    if not isinstance(leaf, Tensor | np.ndarray | np.generic | float | int):
+        raise TypeError(f"grad: expected tensors, numbers or modules, got {type(leaf).__name__}")
+    tensor = leaf if isinstance(leaf, Tensor) else creation.asarray(leaf, device=device)
     if tensor.dtype not in dtypes.FLOATS:
-        raise TypeError(f"grad: only reals have gradients, and {label} is {tensor.dtype}")
+        raise TypeError(f"grad: only reals have gradients, and an argument is {tensor.dtype}")
     return tensor
 
 
@@ -111,22 +114,15 @@ class _Inputs:
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         self.given: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
-        self._variables: list[Tensor | dict[str, Tensor]] = []
+        variables: list[Tensor | dict[str, Tensor]] = []
         for at, leaf in enumerate(leaves):
-            if is_module(leaf):
-                self._variables.append({k: _parameter(k, x) for k, x in leaf.named_parameters()})
-                continue
-            if not isinstance(leaf, Tensor | np.ndarray | np.generic | float | int):
-                raise TypeError(
-                    f"grad: expected tensors, numbers or modules, got {type(leaf).__name__}"
-                )
-            tensor = leaf if isinstance(leaf, Tensor) else creation.asarray(leaf, device=device)
-            leaves[at] = _real("an argument", tensor).copy()
-            self.given.append(tensor)
-            self.stand_ins.append(leaves[at])
-            self._variables.append(leaves[at])
+            if not is_module(leaf):
+                self.given.append(_as_real(leaf, device))
+                leaves[at] = self.given[-1].copy()
+                self.stand_ins.append(leaves[at])
+            variables.append(_trainable(leaf) if is_module(leaf) else leaves[at])
         self.arguments = join(self._structure, leaves)
-        self._shape, tensors = split(self._variables)
+        self._shape, tensors = split(variables)
         self._views = [tensor._view for tensor in tensors]
         self.roots = [tensor._storage.use().own() for tensor in tensors]
 
@@ -136,7 +132,9 @@ class _Inputs:
         return join(self._structure, join(self._shape, parts))
 
 
-def _parameter(key: str, tensor: Tensor) -> Tensor:
-    if tensor._packing is not None or tensor._storage.use().state.dtype != tensor.dtype:
-        raise TypeError(f"grad: {key} is packed, so it cannot be trained; make it a buffer")
-    return _real(key, tensor)
+def _trainable(module: HasParameters) -> dict[str, Tensor]:
+    found = {key: x for key, x in module.named_parameters() if x.dtype in dtypes.FLOATS}
+    for key, x in found.items():
+        if x._packing is not None or x._storage.use().state.dtype != x.dtype:
+            raise TypeError(f"grad: {key} is packed, so it cannot be trained; make it a buffer")
+    return found
