@@ -28,7 +28,7 @@ def test_attention_with_every_option():
         ("cpu", False, None, 2e-5),
         ("cpu", True, "bf16", 5e-2),
         ("opencl", True, None, 2e-5),
-        ("fragments", True, "bf16", 5e-2),
+        ("opencl", True, "bf16", 5e-2),
     ],
 )
 def test_attention_over_many_blocks(name, causal, precision, tolerance):
@@ -44,7 +44,9 @@ def test_attention_over_many_blocks(name, causal, precision, tolerance):
         out = attention(*inputs, mask, is_causal=causal, enable_gqa=True, precision=precision)
         return (out * g.astype(np.float32)).sum()
 
-    found = lg.grad(loss, (0, 1, 2))(*(lg.asarray(x, lg.float32, open_device(name)) for x in (q, k, v)))
+    found = lg.grad(loss, (0, 1, 2))(
+        *(lg.asarray(x, lg.float32, open_device(name)) for x in (q, k, v))
+    )
     lg.realize(*found)
     for gradient, x in zip(found, given):
         np.testing.assert_allclose(gradient.numpy(), x.grad.numpy(), atol=tolerance)

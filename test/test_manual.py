@@ -11,7 +11,17 @@ def snippets(page):
     return "".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/inspecting.md", "docs/layers.md", "docs/training.md", "docs/tensors.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/gradients.md",
+        "docs/inspecting.md",
+        "docs/layers.md",
+        "docs/training.md",
+        "docs/tensors.md",
+    ],
+)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # some save files
     assert "assert" in snippets(page)

@@ -24,7 +24,9 @@ from .derivatives import DERIVATIVES, MATH
 def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor]]) -> list[Tensor]:
     """The gradients of a level's roots, given the cotangents of some nodes."""
     nodes = record.since(level.start, [node for node, _ in seeds])
-    pullback = _Pullback(record.rules, set(level.roots), record.varying(level, nodes), _again(nodes))
+    pullback = _Pullback(
+        record.rules, set(level.roots), record.varying(level, nodes), _again(nodes)
+    )
     for node, cotangent in seeds:
         pullback.add(node, cotangent)
     for node in reversed(nodes):
@@ -42,7 +44,9 @@ def _again(nodes: list[UOp]) -> dict[UOp, UOp]:
     twins: dict[UOp, UOp] = {}
     for node in nodes:
         if node.op is Op.MATH and node.arg not in COSTLY and node in operands and users[node] == 1:
-            large = [x for x in node.src if x.shape and not (x.op is Op.VIEW and x.arg.is_broadcast)]
+            large = [
+                x for x in node.src if x.shape and not (x.op is Op.VIEW and x.arg.is_broadcast)
+            ]
             is_cheap = len(large) == 1 and large[0] not in twins
             if is_cheap and not any(map(is_replaced, node.src)):
                 twins[node] = node.like(node.src, node.arg)
@@ -112,9 +116,10 @@ class _Pullback:
         if effect.op is Op.STORE:
             if effect.src[1].dtype != state.dtype:
                 raise _reinterpreted()
-            self.add(effect.src[1], cotangent.take(effect.arg))
             if effect.arg == View.of(state.shape):
+                self.add(effect.src[1], cotangent.total())
                 return
+            self.add(effect.src[1], cotangent.take(effect.arg))
         if state in self.active:
             cotangent.pass_to(self.of(state))
 
