@@ -173,7 +173,8 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(bound, float | np.floating) for bound in (start, stop, step)):
-        (count,) = shapes.checked("arange", (max(math.ceil((stop - start) / step), 0),))
+        count: Any = max(math.ceil((stop - start) / step), 0)
+        shapes.checked("arange", (count,))
         return asarray(start + step * np.arange(count), _or_default(dtype, float), device)
     start, stop, step = unwrap(start), unwrap(stop), int(step)
     span = stop - start if step > 0 else start - stop
