@@ -51,11 +51,15 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
                 writing.fitted(value, x, (*shape[:axis], width, *shape[axis + 1 :]))
                 for width, value in zip(widths, values[axis])
             )
-            x = manipulation.concat([before, x, after], axis)
         else:
-            shapes.require(shape[axis] - 1, f"pad: mode {mode} needs an element", ValueError)
-            positions = creation.arange(-widths[0], shape[axis] + widths[1], device=x.device)
-            x = x[manipulation.along(axis, _SOURCES[mode](positions, wrap(shape[axis])))]
+            size = shape[axis]
+            shapes.require(size - 1, f"pad: mode {mode} needs an element", ValueError)
+            ends = (-widths[0], 0), (size, size + widths[1])
+            beyond = (creation.arange(*bounds, device=x.device) for bounds in ends)
+            before, after = (
+                x[manipulation.along(axis, _SOURCES[mode](at, wrap(size)))] for at in beyond
+            )
+        x = manipulation.concat([before, x, after], axis)
     return x.copy()
 
 

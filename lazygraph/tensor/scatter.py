@@ -57,26 +57,32 @@ def scatter(
     `distinct` promises that no place is picked twice.
     """
     tiles, count = target.device.target.tiles, indices[0]._view.shape
-    indices = [elementwise.where(at < 0, at + size, at) for at, size in zip(indices, target.shape)]
-    width = integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
     is_few = integers.greatest(integers.product(count)) <= tiles.ordered_rows
     if distinct or (is_few and not (add and target.dtype in dtypes.HALVES)):
-        share = integers.round_up(integers.ceil_div(width, tiles.tasks), 128)
+        share = integers.round_up(integers.ceil_div(_width(target, indices), tiles.tasks), 128)
         in_order(target, indices, rows, add, distinct, _BLOCK if distinct else min(share, _BLOCK))
     else:
         by_destination(target, indices, rows, add, _grouped(target, indices, add))
     return target
 
 
+def _width(target: Any, indices: list[Any]) -> int:
+    """Of a row's last axis. This and the next take tensors, or a kernel's references and tiles."""
+    return integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
+
+
+def _from_start(target: Any, indices: list[Any]) -> list[Any]:
+    return [at + (at < 0) * size for at, size in zip(indices, target.shape)]
+
+
 def _grouped(target: Tensor, indices: list[Tensor], add: bool) -> _Groups:
     place, inside = creation.zeros((), int, target.device), True
-    for at, size in zip(indices, target.shape):
+    for at, size in zip(_from_start(target, indices), target.shape):
         place, inside = place * size + at, inside & (at >= 0) & (at < size)
     places = integers.greatest(integers.product(target._view.shape[: len(indices)]))
     # Bad indices form a group of their own, so that one of them is tried, and raises.
-    place = (
-        elementwise.where(inside, place, -1).astype("int32" if places < 2**31 else int).flatten()
-    )
+    place = elementwise.where(inside, place, -1).flatten()
+    place = place.astype(dtypes.int32) if places < 2**31 else place  # which sorts in half the time
     order = sorting.argsort(place)
     place = place[order]
     beside = padding.pad(place, 1, constant_values=-2)
@@ -93,7 +99,7 @@ def _columns(shape: tuple[Any, ...], block: int) -> list[Any]:
 
 def _rows(count: Any, target: Any, indices: list[Any]) -> Any:
     """This task's rows: as many as make a block."""
-    width = integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
+    width = _width(target, indices)
     return lang.tile(count, _BLOCK // width) if width <= _BLOCK // 2 else lang.task(count)
 
 
@@ -105,7 +111,8 @@ def in_order(
     count, columns = math.prod(picked), _columns(rows.shape[len(picked) :], block)
     for number in [_rows(count, target, indices)] if distinct else lang.range(count):
         row = unravel(number, picked)
-        place, value = (*(at[tuple(row)] for at in indices), *columns), rows[(*row, *columns)]
+        place = (*_from_start(target, [at[tuple(row)] for at in indices]), *columns)
+        value = rows[(*row, *columns)]
         target[place] = target[place] + value if add else value
 
 
@@ -116,7 +123,7 @@ def by_destination(target: Any, indices: list[Any], rows: Any, add: bool, groups
     columns, length = _columns(rows.shape[len(picked) :], _BLOCK), groups.lengths[first]
     with lang.when(lang.max(length) > 0):
         row = unravel(groups.order[first], picked)
-        place = (*(at[tuple(row)] for at in indices), *columns)
+        place = (*_from_start(target, [at[tuple(row)] for at in indices]), *columns)
         if add:
             old = target.load(*place, mask=length > 0)
             value = lang.carry(old, dtype=dtypes.accumulator(old.dtype))
