@@ -136,6 +136,12 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
         height, width, most = target.tiles.matmul_bytes
         depth = most if in_bytes else depth
+    if (wide := target.tiles.matmul_wide) and rows and not (half or packed):
+        # Copying a narrow panel of long rows would wait for each row's lines in turn.
+        sizes = dict(zip(rows + columns, wide))
+        is_large = _count([(v, n, sizes.get(v, 1)) for v, n in formula.domain]) > target.tiles.tasks
+        if is_large and all(stride(read.index, columns[0]) == 1 for read in formula.reads[second]):
+            height, width, depth = wide
     if target.threads > 1 and len(products) > 1:
         width //= 2  # they share the registers
     runs = (integers.period(read.index, products[0].variable) for read in formula.reads[first])

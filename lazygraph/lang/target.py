@@ -33,6 +33,8 @@ class Tiles:
         special = self.attention_narrow if queries <= 32 or head > 256 else self.attention_wide
         return special if special and (queries <= 32 or head > 128) else self.attention_half
 
+    matmul_wide: tuple[int, int, int] | None = None  # for a large right operand that lies in rows
+
 
 CPU_TILES = Tiles(
     map=8192,
@@ -45,6 +47,7 @@ CPU_TILES = Tiles(
     attention_half=(192, 96),
     attention_tasks=1,
     delta_columns=64,
+    matmul_wide=(96, 256, 256),
     matmul_bytes=(258, 32, 4096),
     scan=1,
     ordered_rows=1 << 48,
