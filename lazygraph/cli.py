@@ -41,6 +41,7 @@ def _reply_options(parser: Any) -> None:
     _model_options(parser, DEFAULT_MODEL, 4096)
     _count(parser, "--max-tokens", 512, "of a reply")
     add = parser.add_argument
+    add("--tensor-parallel", action="store_true", help="split the model among mpiexec's ranks")
     add("--system", metavar="TEXT", help="a system message")
     add("--stop", action="append", default=[], metavar="TEXT", help="end a reply here; repeatable")
     add = parser.add_argument_group("sampling").add_argument
@@ -90,20 +91,33 @@ def _devices(options: argparse.Namespace, status: Console) -> None:
     Console().print(survey())
 
 
+def _join_ranks(status: Console) -> Console:
+    """Only the first rank writes the reply, and reports progress. Any may report an error."""
+    from . import distributed
+
+    if distributed.rank() == 0:
+        return status
+    _discard_output()
+    return Console(quiet=True)
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     status = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     try:
+        progress = _join_ranks(status) if getattr(options, "tensor_parallel", False) else status
         named = options.device or os.environ.get("LAZYGRAPH_DEVICE")
         options.device = lg.get_device(named) if named else lg.best_device()
-        options.run(options, status)
+        options.run(options, progress)
     except ModuleNotFoundError as error:
         status.print(f"lazygraph: {error.name} is missing; install lazygraph with its llm extra")
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or the last flush fails too
-    except (ValueError, OSError, MemoryError, lg.DeviceError) as error:
+        _discard_output()  # or the last flush fails too
+    except (ValueError, ImportError, OSError, MemoryError, lg.DeviceError) as error:
         status.print(f"lazygraph: {' '.join(str(error).split())}")
     except KeyboardInterrupt:
         return 130

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from ranks import launch, succeed
+from test_manual import snippets
 
 
 def test_collectives_give_numpys_answers(device):
@@ -87,3 +88,7 @@ import lazygraph.distributed
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.split() == ["6"]
     assert "ImportError: lazygraph.distributed needs lazygraph's mpi extra" in result.stderr
+
+
+def test_the_manuals_snippets_run():
+    succeed(2, "-c", snippets("docs/distributed.md"))

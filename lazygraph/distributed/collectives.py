@@ -63,12 +63,14 @@ def _at_root(g: lg.Tensor, result: lg.Tensor, x: lg.Tensor, root: int) -> tuple[
 
 @lg.custom_gradient(_at_root)
 def _spread(x: lg.Tensor, root: int) -> lg.Tensor:
-    return exchange(Kind.BROADCAST, x, root)
+    return exchange(Kind.BROADCAST, lg.asarray(x, device="cpu", copy=True), root).to_device(
+        x.device
+    )
 
 
 @lg.custom_gradient(lambda g, *_: all_reduce(g))
 def _summed(x: lg.Tensor) -> lg.Tensor:
-    return exchange(Kind.ALL_REDUCE, x)
+    return exchange(Kind.ALL_REDUCE, lg.asarray(x, device="cpu", copy=True)).to_device(x.device)
 
 
 @lg.custom_gradient(lambda g, *_: all_reduce(g)[rank()])

@@ -33,7 +33,7 @@ from ..tensor.untraced import untraced
 from .job import MPI, abort, rank, size, world
 
 _MAX_ELEMENTS = 2**31 - 1  # MPI counts in C ints
-_SPIN = _LONGEST_NAP = 0.001  # seconds
+_SPIN, _LONGEST_NAP = 0.003, 0.001  # seconds, of a rank that waits for others
 _DTYPES = sorted(dtypes.ALL, key=str)
 _SUMMED = {
     lg.int64: MPI.INT64_T,
@@ -144,14 +144,14 @@ def _host_call(counter: Any, address: int, nbytes: int, *words: int) -> None:
 
 
 def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
-    """The result of a collective on a copy of `x`. To gather, its first axis counts the ranks."""
+    """Overwrite and return `x`, a whole buffer on the CPU. To gather, axis 0 counts the ranks."""
     name, whole, record = kind.name.lower(), x._view.shape, tracing.recording
     if record and record.batches:
         raise lg.TraceError(f"{name}: vmap cannot map a collective; call it on the whole batch")
     if capacity(whole) > _MAX_ELEMENTS:
         raise ValueError(f"{name}: shape {x.shape} is past the limit of 2**31 - 1 elements")
     if capacity(whole) == 0:
-        return x.copy()
+        return x
     part = View.of(whole[1:] if kind is Kind.ALL_GATHER else whole)
     request = _Request(
         kind,
@@ -168,12 +168,12 @@ def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
         lang.native(function, turn, data, *words, reads=[data], writes=[turn, data], llvm=_SOURCE)
 
     call.__name__ = name
-    result = x.copy() if x.device is _turn.device else x.to_device("cpu")
-    lg.kernel(call)(_turn, result._with(View.of((capacity(whole),))), request)
-    if record:  # or else the next collective would seem to depend on this one's data
+    lg.kernel(call)(_turn, x._with(View.of((capacity(whole),))), request)
+    if record:
+        # Without a rule, the next collective would seem to depend on this one's data.
         record.add(Rule(name, (_turn._value(),)))
-        record.unrepeatable.add(result._value())
-    return result.to_device(x.device)
+        record.unrepeatable.add(x._value())
+    return x
 
 
 def _catch_up(kind: Kind) -> None:

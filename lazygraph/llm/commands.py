@@ -31,8 +31,22 @@ def _load(options: Namespace, status: Console) -> Model:
     Sampler(options.device, **_sampling(options))  # a bad option need not wait for the model
     status.print(f"Loading {options.model} on {options.device.description}")
     return loading.load(
-        options.model, options.device, options.max_context, options.exact, options.quantize
+        options.model,
+        options.device,
+        options.max_context,
+        options.exact,
+        options.quantize,
+        options.tensor_parallel,
     )
+
+
+def _shared(text: str, options: Namespace) -> str:
+    """A launcher gives standard input to the first rank only."""
+    if not options.tensor_parallel:
+        return text
+    from ..distributed import broadcast_object
+
+    return broadcast_object(text)
 
 
 def _sampling(options: Namespace) -> dict[str, Any]:
@@ -80,7 +94,7 @@ def generate(options: Namespace, status: Console) -> None:
     if text is None and sys.stdin.isatty():
         raise ValueError("give a prompt as an argument, or on standard input")
     if text in (None, "-"):
-        text = _standard_input().read(_limit(options) + 1).removesuffix("\n")
+        text = _shared(_standard_input().read(_limit(options) + 1), options).removesuffix("\n")
     _checked(text, options)
     began = time.perf_counter()
     model = _load(options, status)
@@ -112,9 +126,9 @@ def generate(options: Namespace, status: Console) -> None:
 
 def _messages(options: Namespace, status: Console) -> Iterator[str]:
     """A line each, until the end of the input."""
-    if not sys.stdin.isatty():
+    if options.tensor_parallel or not sys.stdin.isatty():
         stream = _standard_input()
-        yield from iter(lambda: stream.readline(_limit(options) + 1), "")
+        yield from iter(lambda: _shared(stream.readline(_limit(options) + 1), options), "")
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (it gives `input` editing and history)

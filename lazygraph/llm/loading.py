@@ -29,18 +29,24 @@ def load(
     max_context: int = 4096,
     exact: bool = False,
     quantize: str | None = None,
+    tensor_parallel: bool = False,
 ) -> Model:
     """Load a GGUF file, a Hugging Face folder, `owner/model` or `owner/model:file.gguf`.
 
     With `exact`, products and caches are float32. `quantize` is "q8_0" or "q4_0", for the
-    matrices that are not quantised already.
+    matrices that are not quantised already. With `tensor_parallel`, each MPI rank loads a share.
     """
     if quantize not in (None, "q8_0", "q4_0"):
         raise ValueError(f"quantize must be 'q8_0', 'q4_0' or None, got {quantize!r}")
+    kind, divide = Model, None
+    if tensor_parallel:
+        from . import parallel  # which joins the job, and so decides what device this rank has
+
+        kind, divide = parallel.ParallelModel, parallel.divide
     device = lg.get_device(device)
     config, weights, tokenizer, end_tokens = read(path_or_repo)
-    decoder = assemble(config, weights.items(), device, exact, quantize)
-    return Model(decoder, tokenizer, end_tokens, max_context, exact)
+    decoder = assemble(config, weights.items(), device, exact, quantize, divide)
+    return kind(decoder, tokenizer, end_tokens, max_context, exact)
 
 
 def read(path_or_repo: str | os.PathLike[str]) -> Checkpoint:
@@ -91,8 +97,9 @@ def assemble(
     device: Any,
     exact: bool,
     quantize: str | None = None,
+    divide: placing.Divide | None = None,
 ) -> Decoder:
     decoder = build(config, device)
     stored = {name: w if isinstance(w, Stored) else Stored.of(w) for name, w in weights}
-    placing.fill(decoder, config, stored, exact, quantize)
+    placing.fill(decoder, config, stored, exact, quantize, divide)
     return decoder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,24 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PRODUCTS = nn.Linear | nn.StackedLinear
 _BLOCK = 32  # columns, in the formats that `quantize` may name
 
+# Shrinks a decoder to a part of itself, and gives that part's weights. It is told of `quantize`.
+Divide = Callable[[Decoder, Config, Weights, str | None], Weights]
+
 
 def fill(
-    decoder: Decoder, config: Config, weights: Weights, exact: bool, quantize: str | None
+    decoder: Decoder,
+    config: Config,
+    weights: Weights,
+    exact: bool,
+    quantize: str | None,
+    divide: Divide | None = None,
 ) -> None:
     """No data is read unless every name and shape fits."""
     weights, own = _separated(decoder, weights), decoder.state_dict()
     if is_tied := config.get("tie_word_embeddings") and _HEAD not in weights:
         del own[_HEAD]
     weights = _fitted(weights, {name: tensor.shape for name, tensor in own.items()}, config.source)
+    weights = divide(decoder, config, weights, quantize) if divide else weights
     matrices = {
         f"{name}.weight"
         for name, layer in decoder.named_modules()
@@ -36,7 +46,7 @@ def fill(
     # A weight is in memory twice as it is laid out, so the largest go while there is room.
     state = {
         name: _place(weights[name], own[name].device, name in matrices, quantize)
-        for name in sorted(own, key=lambda name: -math.prod(own[name].shape))
+        for name in sorted(weights, key=lambda name: -math.prod(weights[name].shape))
     }
     decoder.load_state_dict(state | ({_HEAD: state[_EMBEDDING]} if is_tied else {}), assign=True)
     _set_precision(decoder, exact)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..ir.quantization import FORMATS
 from .config import ModelError, reading
 
 
@@ -27,10 +28,23 @@ class Stored:
 
     def rows(self, index: slice | np.ndarray) -> Stored:
         """Of a matrix, of each matrix of a stack, or the elements of a vector."""
-        before = max(len(self.shape) - 2, 0)
-        count = len(range(self.height)[index] if isinstance(index, slice) else index)
-        shape = (*self.shape[:before], count, *self.shape[before + 1 :])
-        return Stored(shape, lambda: self.read()[(*[slice(None)] * before, index)], self.format)
+        return self.take(np.arange(self.height)[index], max(len(self.shape) - 2, 0))
+
+    def take(self, index: np.ndarray, axis: int) -> Stored:
+        """These positions along an axis. Quantised columns must come in whole blocks."""
+        axis %= len(self.shape)
+        shape = (*self.shape[:axis], len(index), *self.shape[axis + 1 :])
+        if self.format and axis == len(shape) - 1:
+            nbytes = FORMATS[self.format].nbytes
+            index = runs(index[:: self.block] // self.block, nbytes)
+        is_slice = len(index) and (np.diff(index) == 1).all()  # which copies nothing
+        key = (*[slice(None)] * axis, slice(index[0], index[-1] + 1) if is_slice else index)
+        return Stored(shape, lambda: self.read()[key], self.format)
+
+    @property
+    def block(self) -> int:
+        """How many columns share their scales."""
+        return FORMATS[self.format].block if self.format else 1
 
     @property
     def height(self) -> int:
@@ -51,6 +65,11 @@ class Stored:
 
 
 Weights = dict[str, Stored]
+
+
+def runs(numbers: np.ndarray, length: int) -> np.ndarray:
+    """The positions within these runs, such as the channels of some heads."""
+    return (numbers[:, None] * length + np.arange(length)).ravel()
 
 
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
