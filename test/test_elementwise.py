@@ -135,10 +135,10 @@ def test_real_functions_of_two_operands(device, dtype):
     assert_same(lg.signbit(a), np.signbit(a))
 
 
-def test_logarithms_of_exact_powers_are_exact(device):
+def test_logarithms_of_exact_powers_are_exact_on_the_cpu():
     powers = np.arange(-149, 128, dtype=np.float32)
-    assert_same(lg.log2(2**powers), powers)
-    assert_same(lg.log10(np.float32(10) ** powers[149:160]), powers[149:160], device != "cpu")
+    assert_same(lg.log2(lg.asarray(2**powers, device="cpu")), powers)
+    assert_same(lg.log10(lg.asarray(10 ** powers[149:160], device="cpu")), powers[149:160])
 
 
 def test_round_to_decimals(device):

@@ -84,6 +84,7 @@ def test_dlpack_copies_on_request(device):
     x = lg.asarray(X)
     np.from_dlpack(x, device="cpu", copy=True)[...] = 0
     assert_same(x, X)
+    assert min(np.from_dlpack(x[::-1], device="cpu").strides) > 0  # which PyTorch needs
     assert_same(lg.from_dlpack(X, device=device), X)
     with pytest.raises(BufferError):
         np.from_dlpack(lg.pack(x[0]), device="cpu", copy=False)

@@ -101,7 +101,7 @@ def _settle_oldest() -> None:
 
 
 def _message(step: Step) -> _Message:
-    for check, _ in walk(step.program.body):
+    for check, _ in walk(step.program.body if step.program else []):
         if isinstance(check, Check) and check.refusal:
             message = _Message(check.refusal)
             message.error = ValueError

@@ -46,7 +46,9 @@ def export(x: Tensor, stream: Any, max_version: Any, dl_device: Any, copy: bool 
     can_share = device_of(x) == _CPU and x._packing is None and not tracing.is_active
     if copy is False and not can_share:
         raise BufferError("DLPack: only a plain tensor on the CPU, outside any trace, is shared")
-    array = _shared(x) if can_share and x.size else x.numpy()
+    is_reversed = min(x._view.strides, default=0) < 0  # on which PyTorch ends the process
+    shares = can_share and x.size and (copy is False or not is_reversed)
+    array = _shared(x) if shares else x.numpy()
     is_bfloat = x.dtype == dtypes.bfloat16
     capsule = (array.view(dtypes.uint16) if is_bfloat else array).__dlpack__(
         stream=stream, max_version=max_version, copy=copy
@@ -82,9 +84,7 @@ def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> T
     if isinstance(x, Tensor):
         return creation.asarray(x, None, device, copy)
     producer, is_here = _Producer(x), x.__dlpack_device__()[0] == _CPU[0]
-    array = np.from_dlpack(
-        producer, device=None if is_here else "cpu", copy=copy if copy is False else None
-    )
+    array = np.from_dlpack(producer, device=None if is_here else "cpu", copy=None if copy else copy)
     array = array.view(dtypes.bfloat16) if producer.is_bfloat else array
     device = get_device(device or "cpu")
     if copy is None and creation.can_share(array, device):

@@ -55,7 +55,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
             size = shape[axis]
             shapes.require(size - 1, f"pad: mode {mode} needs an element", ValueError)
             ends = (-widths[0], 0), (size, size + widths[1])
-            beyond = (creation.arange(*bounds, device=x.device) for bounds in ends)
+            beyond = (creation.arange(start, stop, device=x.device) for start, stop in ends)
             before, after = (
                 x[manipulation.along(axis, _SOURCES[mode](at, wrap(size)))] for at in beyond
             )

@@ -144,9 +144,8 @@ def round(x: Any, /, decimals: int = 0) -> Tensor:
         return elementwise.apply(Math.ROUND, x)
     if x.dtype in dtypes.FLOATS:
         wide, unit = x.astype(dtypes.accumulator(x.dtype)), float(f"1e{abs(decimals)}")
-        return (round(wide * unit) / unit if decimals > 0 else round(wide / unit) * unit).astype(
-            x.dtype
-        )
+        rounded = round(wide * unit) / unit if decimals > 0 else round(wide / unit) * unit
+        return rounded.astype(x.dtype, copy=False)
     if -decimals >= len(str(int(dtypes.limits(x.dtype)[1]))):
         return creation.zeros_like(x)
     unit = 10**-decimals
