@@ -5,7 +5,7 @@ Each vector of the right operand is loaded once for a whole block of rows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..ir import dtypes, integers
@@ -16,13 +16,15 @@ from .multiply import MOST_ROWS, along_depth, multiply_add
 from .prefetch import DISTANCE, LINE
 from .products import Product, plain_load
 from .spread import Spread
-from .sweeps import Home, Point, Sweeper
+from .sweeps import Point, Sweeper
 
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 
 
-def lower_in_blocks(sweeper: Sweeper, dot: Dot, home: Home, later: Sequence[Load | Store]) -> None:
-    """`later` are accesses over the product's axes that follow it, and can be fetched meanwhile."""
+def lower_in_blocks(
+    sweeper: Sweeper, dot: Dot, finish: Callable[[Point], None], later: Sequence[Load | Store]
+) -> None:
+    """`finish` is given each vector of the result soon after it is kept, and accesses `later`."""
     (rows, columns), target = dot.axes, sweeper.target
     run, count = sweeper.layouts.of_sweep[dot][columns].run, sweeper.valid_count(rows, Point())
     if isinstance(dot, ByteDot):
@@ -36,7 +38,7 @@ def lower_in_blocks(sweeper: Sweeper, dot: Dot, home: Home, later: Sequence[Load
     count = _once(sweeper, integers.maximum(count, 0))
     blocks, rest = _once(sweeper, count // height), _once(sweeper, count % height)
     last = rest if isinstance(rest, int) else 1
-    product = _Blocks(sweeper, dot, home, later, blocks)
+    product = _Blocks(sweeper, dot, finish, later, blocks)
     with sweeper.sweep({columns: Spread.covering(columns.extent, run)}) as column:
         with sweeper.loop(blocks) as block:
             product.block(column, block * height, height, block)
@@ -54,9 +56,15 @@ def _once(sweeper: Sweeper, value: Int) -> Int:
 
 class _Blocks:
     def __init__(
-        self, sweeper: Sweeper, dot: Dot, home: Home, later: Sequence[Load | Store], count: Int
+        self,
+        sweeper: Sweeper,
+        dot: Dot,
+        finish: Callable[[Point], None],
+        later: Sequence[Load | Store],
+        count: Int,
     ) -> None:
-        self.sweeper, self.dot, self.home, self.later, self.count = sweeper, dot, home, later, count
+        self.sweeper, self.dot, self.count = sweeper, dot, count
+        self.finish, self.later = finish, later
         self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
         self.share = 0  # the bytes of it that each step of the depth takes
         if (self.stream is not None and dot.right not in sweeper.homes) or isinstance(dot, ByteDot):
@@ -80,7 +88,9 @@ class _Blocks:
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
         for corner, variable in zip(corners, variables):
-            sweeper.store(sweeper.tile_access(dot, corner, self.home), emitter.get(variable))
+            sweeper.store(sweeper.tile_access(dot, corner), emitter.get(variable))
+        with sweeper.loop(height) as row:
+            self.finish(column.moved(dot.axes[0], first + row, valid=True))
 
     def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:
         dot, value = self.dot, self.sweeper.value

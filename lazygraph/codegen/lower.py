@@ -117,11 +117,10 @@ class _Lowering:
         for root in body:
             if root not in self.sweeps or root in self.sweeper.homes or root in done:
                 continue
-            if root in self.nests:
+            if isinstance(root, Dot) and self.is_alone:
+                self.product(root, done := self.nests.get(root, [root])[1:])
+            elif root in self.nests:
                 self.nest(done := self.nests[root])
-            elif isinstance(root, Dot) and self.is_alone:
-                self.sweeper.homes[root] = home = self.sweeper.allocate(root)
-                lower_in_blocks(self.sweeper, root, home, prefetch.after_product(root, body))
             elif isinstance(root, Loop):
                 self.loop(root)
             elif isinstance(root, When):
@@ -220,6 +219,21 @@ class _Lowering:
                 access = sweeper.tile_access(tile, point, home)
                 sweeper.store(access, self.element(root, point))
         sweeper.homes[tile] = home
+
+    def product(self, dot: Dot, epilogue: list[Instruction]) -> None:
+        """A lone thread's, with the sweeps that follow each block of it."""
+
+        def finish(point: Point) -> None:
+            for root in epilogue:
+                if isinstance(root, Store):
+                    self.effect(root, point)
+                else:
+                    assert isinstance(root, Value | Assign)
+                    self.keep(root, point, self.element(root, point))
+
+        self.sweeper.homes[dot] = self.sweeper.allocate(dot)
+        accesses = [access for root in epilogue for access in (*self.sweeps[root].loads, root)]
+        lower_in_blocks(self.sweeper, dot, finish, prefetch.after_product(dot, accesses))
 
     def nest(self, roots: list[Instruction]) -> None:
         """Several sweeps of a lone thread in one loop nest, which is that of their reductions."""

@@ -76,26 +76,38 @@ def last_uses(program: Program, sweeps: dict[Instruction, Sweep]) -> dict[Instru
 def shared_nests(
     program: Program, sweeps: dict[Instruction, Sweep]
 ) -> dict[Instruction, list[Instruction]]:
-    """Runs of sweeps over the same axes that one loop nest can do, by the first of each.
+    """Runs of sweeps over the same axes that a lone thread does together, by the first of each.
 
-    A run ends in a reduction, which then takes its elements from registers.
+    A run ends in a reduction, which then takes its elements from registers, or it starts with a
+    product, whose elements it takes while they are in the first cache.
     """
-    taken, nests = taken_from(program), {}
+    taken, nests = set(taken_from(program)), {}
     for body in [program.body, *(b.body for b, _ in walk(program.body) if isinstance(b, Block))]:
         run: list[Instruction] = []
         for root in filter(sweeps.__contains__, body):
-            folds = [other for other in run if isinstance(other, Reduce)]
-            follows = run and set(sweeps[root].axes) == set(sweeps[run[0]].axes)
-            if not follows or len(run) == _MAX_SHARED or any(f in sweeps[root].kept for f in folds):
-                run, folds = [], []
-            if isinstance(root, Reduce):
-                run = [*run, root] if all(fold.over == root.over for fold in folds) else [root]
+            joins = run and taken.isdisjoint(sweeps[root].kept) and _joins(root, run, sweeps)
+            run = [*run, root] if joins else [root]
+            if joins and (isinstance(root, Reduce) or isinstance(run[0], Dot)):
                 nests[run[0]] = run
-            elif isinstance(root, Apply | Load | Assign) and root not in taken:
-                run = [*run, root]
-            else:
-                run = []
-    return {first: run for first, run in nests.items() if len(run) > 1}
+    return nests
+
+
+def _joins(root: Instruction, run: list[Instruction], sweeps: dict[Instruction, Sweep]) -> bool:
+    """Whether a sweep may do some of its elements before those of a run have done all of theirs."""
+    first, folds = run[0], [other for other in run if isinstance(other, Reduce)]
+    if set(sweeps[root].axes) != set(sweeps[first].axes) or isinstance(run[-1], Store):
+        return False
+    if isinstance(first, Dot):
+        if isinstance(root, Store):
+            loads = (load for other in run for load in sweeps[other].loads)
+            return all(load.parameter is not root.parameter for load in loads)
+        return isinstance(root, Apply | Assign)
+    return (
+        all(isinstance(sweep, Apply | Load | Assign | Reduce) for sweep in (first, root))
+        and len(run) < _MAX_SHARED
+        and not any(fold in sweeps[root].kept for fold in folds)
+        and all(fold.over == root.over for fold in folds if isinstance(root, Reduce))
+    )
 
 
 def taken_from(program: Program) -> dict[Value, list[Take]]:

@@ -42,12 +42,10 @@ def _foreseeable(body: list[Instruction]) -> list[Load | Store]:
     ]
 
 
-def after_product(dot: Dot, body: list[Instruction]) -> list[Load | Store]:
-    """Those of a tall product's epilogue, which has a short piece of many rows."""
-    if dot.axes[0].extent == 1:
-        return []
-    following = _foreseeable(body[body.index(dot) + 1 :])
-    return [access for access in following if set(axes_of(access.address)) == set(dot.axes)]
+def after_product(dot: Dot, epilogue: list[Instruction]) -> list[Load | Store]:
+    """Those that have a short piece of each of a product's rows."""
+    whole = (a for a in _foreseeable(epilogue) if set(axes_of(a.address)) == set(dot.axes))
+    return list(whole) if dot.axes[0].extent > 1 else []
 
 
 def each_trip(loop: Loop) -> list[Load | Store]:

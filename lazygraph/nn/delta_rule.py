@@ -45,14 +45,12 @@ def delta_rule(
         query = load(q, shared, rows)
         if normalize:
             query, key = unit(query, rows), unit(key, rows)
-        recalled = (
-            lang.sum(memory * key, rows) * keep
-            if decay.ndim == 3
-            else lang.sum(memory * (keep * key), rows)
-        )
+        # Both sums are over the old state, so that one pass makes them.
+        overlap, faded = lang.sum(query * key), [keep * key, keep * query]
+        recalled, seen = (lang.sum(memory * vector, rows) for vector in faded)
         correction = (load(v, head, columns) - recalled) * load(beta, head)
+        out[b, t, head, columns] = lang.fma(overlap, correction, seen) * scale
         memory.set(lang.fma(key, correction, memory * keep))
-        out[b, t, head, columns] = lang.sum(memory * query, rows) * scale
     state[b, head, rows, columns] = memory
 
 
