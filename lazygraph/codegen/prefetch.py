@@ -55,16 +55,20 @@ def each_trip(loop: Loop) -> list[Load | Store]:
         for access in _foreseeable(loop.body)
         if (nbytes := volume(axes_of(access.address)) * _itemsize(access)) <= _SMALL
         and abs(integers.stride(at_start(access.address), loop.counter) or 0) * _itemsize(access)
-        > max(nbytes, LINE)
+        >= max(2 * nbytes, LINE)
     ]
 
 
 def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
-    """The loads of large tiles, each with how many bytes ahead to fetch. Products do their own."""
-    plain = (sweep for root, sweep in sweeps.items() if not isinstance(root, Dot))
-    loads = (load for sweep in plain for load in sweep.loads)
-    distances = {load: _distance(load) for load in loads if not isinstance(load.parameter, Scratch)}
-    return {load: distance for load, distance in distances.items() if distance}
+    """Each sweep's one load of a large tile, with how many bytes ahead to fetch.
+
+    Several of them keep the memory busy as it is, and products see to their own.
+    """
+    found = {}
+    for root, sweep in sweeps.items():
+        large = {load: distance for load in sweep.loads if (distance := _distance(load))}
+        found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
+    return found
 
 
 def _distance(load: Load) -> int:
@@ -73,7 +77,7 @@ def _distance(load: Load) -> int:
     steps = sorted(
         (n * size, a.extent) for a, n in terms.items() if isinstance(a, Axis) and a.extent > 1
     )
-    run = size
+    run = 0 if isinstance(load.parameter, Scratch) else size
     while steps and steps[0][0] == run:
         run *= steps.pop(0)[1]
     if run >= 2 * DISTANCE:

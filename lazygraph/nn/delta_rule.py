@@ -30,28 +30,40 @@ def delta_rule(
     normalize: bool,
     width: int,
 ) -> None:
-    """The state's columns are independent, so a task keeps a block of them for all the tokens."""
+    """The state's columns are independent, so a task keeps a block of them for all the tokens.
+
+    A token's update waits for the next token, so that each makes only one pass over the state.
+    """
     batch, time, heads, _ = v.shape
     b, head = lang.task(batch), lang.task(heads)
     rows, columns = lang.span(k.shape[3]), lang.tile(v.shape[3], width)
     shared = head // (heads // k.shape[2])
-    memory = lang.carry(state[b, head, rows, columns])
+    memory, channels = lang.carry(state[b, head, rows, columns]), [rows] * (decay.ndim - 3)
+    last_key, correction = (lang.carry(0, axis, dtype=state.dtype) for axis in (rows, columns))
+    last_keep = lang.carry(1, *channels, dtype=state.dtype)
 
     def load(source: Any, *index: Any) -> lang.Tile:
         return source[(b, t, *index)].astype(state.dtype)
 
+    def updated() -> lang.Tile:
+        return lang.fma(last_key, correction, memory * last_keep)
+
     for t in lang.range(time if lengths is None else lang.minimum(lengths[b], time)):
-        key, keep = load(k, shared, rows), load(decay, head, *[rows] * (decay.ndim - 3))
-        query = load(q, shared, rows)
+        query, key, keep = (
+            load(q, shared, rows),
+            load(k, shared, rows),
+            load(decay, head, *channels),
+        )
         if normalize:
             query, key = unit(query, rows), unit(key, rows)
-        # Both sums are over the old state, so that one pass makes them.
         overlap, faded = lang.sum(query * key), [keep * key, keep * query]
+        memory.set(updated())
         recalled, seen = (lang.sum(memory * vector, rows) for vector in faded)
-        correction = (load(v, head, columns) - recalled) * load(beta, head)
+        correction.set((load(v, head, columns) - recalled) * load(beta, head))
         out[b, t, head, columns] = lang.fma(overlap, correction, seen) * scale
-        memory.set(lang.fma(key, correction, memory * keep))
-    state[b, head, rows, columns] = memory
+        last_key.set(key)
+        last_keep.set(keep)
+    state[b, head, rows, columns] = updated()
 
 
 def _zero_from(lengths: lg.Tensor, x: lg.Tensor) -> lg.Tensor:
