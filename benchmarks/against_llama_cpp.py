@@ -1,30 +1,132 @@
-"""Prefill and decode on the CPU beside llama.cpp: the same BF16 weights, threads and run.
+"""Prefill and decode on the CPU beside llama.cpp: the same GGUF file, threads and run.
 
 The engines take turns, and each rate is a median. llama.cpp runs with flash attention on and off,
-and the better counts. Needs the `llm` and `bench` extras.
+and the better counts. Needs the `llm` and `bench` extras, and about 15 GB of disk.
 """
 
 import argparse
+import itertools
+import os
+import random
+import re
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf_writer
 import llama_cpp
 import numpy as np
-from rich.console import Console
-from rich.table import Table
+from llama_cpp._logger import set_verbose
 
 import lazygraph as lg
+from lazygraph import llm
 from lazygraph.cli import DEFAULT_MODEL
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
 from lazygraph.runtime.quotas import default_threads
 
+QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
+STEPS = 32  # of decoding, in each turn
+FIRST_TOKEN = (
+    "import sys; from lazygraph import llm; next(llm.load(sys.argv[1]).generate([1] * 16))"
+)
+
+
+def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
+    return {
+        "model_type": kind,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "head_dim": head_dim,
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        "rope_theta": 1e6,
+    }
+
+
+def drawn_shape(draw):
+    """A name that gives all its sizes, and its settings."""
+    key_heads, width = draw.randint(1, 6), 64 * draw.randint(8, 28)
+    heads, inner = key_heads * draw.randint(1, 5), 32 * draw.randint(width // 16, width // 8)
+    sizes = width, inner, draw.randint(8, 24), heads, key_heads, draw.choice([64, 96, 128])
+    arguments = draw.choice(["llama", "qwen3"]), *sizes, draw.randint(30_000, 160_000)
+    return "-".join(map(str, arguments)), shape(*arguments)
+
+
+SHAPES = {
+    QWEN35: bench.QWEN35_SHAPE,
+    "Qwen3-0.6B": shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151_936),
+    "Llama-3.2-1B": shape("llama", 2048, 8192, 16, 32, 8, 64, 128_256),
+}
+
+
+class Case(NamedTuple):
+    model: str
+    format: str
+    phase: str  # "prefill" of so many tokens, or "decode" after them
+    tokens: int
+    target: float
+
+    def __str__(self):
+        after = " at" * (self.phase == "decode")
+        return f"{self.model} | {self.format} | {self.phase}{after} {self.tokens}"
+
+
+def cases(untuned):
+    yield Case(QWEN35, "Q8_0", "prefill", 512, 4.5)
+    yield Case(QWEN35, "Q8_0", "prefill", 3072, 4.5)
+    yield Case(QWEN35, "Q8_0", "decode", 1, 1.8)
+    yield Case(QWEN35, "Q8_0", "prefill", 33, 1.3)
+    yield Case(QWEN35, "Q8_0", "decode", 8000, 1.3)
+    for model, format, prefill, decode in [
+        (QWEN35, "Q4_K_M", 3, 2),
+        (QWEN35, "BF16", 2.3, 1.45),
+        (SMOL, "Q8_0", 3.5, 2),
+        *((model, "Q8_0", 1.3, 1.3) for model in untuned),
+    ]:
+        yield Case(model, format, "prefill", 512, prefill)
+        yield Case(model, format, "decode", 1, decode)
+
+
+def file_of(folder, model, format):
+    """It is made unless it is there."""
+    path = Path(folder, f"{model}-{format}.gguf")
+    if path.exists():
+        return path
+    partial = path.with_suffix(".partial")
+    if format != "BF16":
+        gguf_writer.quantize(file_of(folder, model, "BF16"), partial, format)
+    elif model in SHAPES:
+        config = Config(SHAPES[model])
+        gguf_writer.write(partial, config, bench.random_weights(config))
+    else:
+        config, weights, *_ = loading.read(DEFAULT_MODEL)
+        gguf_writer.write(partial, config, ((key, w.read()) for key, w in weights.items()))
+    return partial.rename(path)
+
+
+class Ours:
+    def __init__(self, path, context):
+        self.model = llm.load(path, "cpu", context)
+
+    def prefill(self, prompt):
+        self.model.reset()
+        self.tokens = self.model.generate(prompt, ignore_eos=True)
+        next(self.tokens)
+
+    def decode(self, count):
+        list(itertools.islice(self.tokens, count))
+
 
 class Peer:
-    def __init__(self, path, threads, context, flash):
+    def __init__(self, path, context, threads, flash):
         self.llama = llama_cpp.Llama(
             str(path),
             n_ctx=context,
@@ -35,83 +137,112 @@ class Peer:
         )
 
     def feed(self, tokens):
-        """The logits after the last token."""
         self.llama.eval(tokens)
         logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
-        return np.ctypeslib.as_array(logits, (self.llama.n_vocab(),))
+        self.logits = np.ctypeslib.as_array(logits, (self.llama.n_vocab(),))
 
-    def reset(self):
+    def prefill(self, prompt):
         self.llama.reset()
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.llama.ctx), True)
+        self.feed(prompt)
 
-    def time_generation(self, prompt, count):
-        self.reset()
-        began = time.perf_counter()
-        token = int(self.feed(prompt).argmax())
-        first = time.perf_counter()
+    def decode(self, count):
         for _ in range(count):
-            token = int(self.feed([token]).argmax())
-        return first - began, time.perf_counter() - first
+            self.feed([int(self.logits.argmax())])
 
 
-def source(name):
-    if name == bench.RANDOM_MODEL:
-        config = Config(bench.QWEN35_SHAPE)
-        return config, bench.random_weights(config)
-    config, weights, *_ = loading.read(name)
-    return config, ((key, weight.read()) for key, weight in weights.items())
+def seconds(action, *arguments, clock=time.perf_counter):
+    began = clock()
+    action(*arguments)
+    return clock() - began
 
 
-def compare(name, options, path):
-    gguf_writer.write(path, *source(name))
-    context = max(options.prompt_tokens, options.decode_tokens + 2) + 64
-    model = bench.load(name, "cpu", context)
-    peers = [Peer(path, options.threads, context, flash) for flash in (False, True)]
-    prompt = (
-        np.random.default_rng(0).integers(model.vocabulary, size=options.prompt_tokens).tolist()
-    )
+def rates(case, engines, prompt, repeats):
+    if case.phase == "prefill":
+        count, turns = len(prompt), [(engine.prefill, prompt) for engine in engines]
+    else:
+        count, turns = STEPS, [(engine.decode, STEPS) for engine in engines]
+        for engine in engines:
+            engine.prefill(prompt)
+    runs = [[seconds(*turn) for turn in turns] for _ in range(repeats)]
+    return [count / statistics.median(times) for times in zip(*runs)]
 
-    ours, theirs = model.logits(prompt[:16])[-1], peers[0].feed(prompt[:16])
-    difference = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-    if not difference < 0.05:
-        raise SystemExit(
-            f"{name}: the engines' logits differ by {difference:.3f}, so the weights do"
-        )
 
-    engines = [lambda tokens, count: bench.time_generation(model, tokens, count, None)]
-    engines += [peer.time_generation for peer in peers]
-    cases = [
-        (f"prefill {len(prompt)}", prompt, 0, 0, len(prompt)),
-        (
-            f"decode {options.decode_tokens}",
-            prompt[:1],
-            options.decode_tokens,
-            1,
-            options.decode_tokens,
-        ),
-    ]
-    for label, tokens, count, part, amount in cases:
-        engines[0](tokens, min(count, 1))  # compile
-        runs = [[engine(tokens, count)[part] for engine in engines] for _ in range(options.repeats)]
-        rate, *others = (amount / statistics.median(times) for times in zip(*runs))
-        yield name, label, f"{rate:,.1f}", f"{max(others):,.1f}", f"{rate / max(others):.2f}"
+def compare(path, group, options):
+    """Print the rows of one file."""
+    context = max(case.tokens for case in group) + STEPS * options.repeats + 64
+    ours = Ours(path, context)
+    peers = [Peer(path, context, options.threads, flash) for flash in (False, True)]
+    prompt = np.random.default_rng(0).integers(ours.model.vocabulary, size=context).tolist()
+
+    peers[0].prefill(prompt[:16])
+    mine, theirs = ours.model.logits(prompt[:16])[-1], peers[0].logits
+    if not (difference := np.linalg.norm(mine - theirs) / np.linalg.norm(theirs)) < 0.2:
+        raise SystemExit(f"{path}: the engines' logits differ by {difference:.3f}")
+    ours.prefill(prompt[: ours.model.default_chunk + 1][: context - 2])
+    ours.decode(1)  # all is compiled now
+
+    for case in group:
+        rate, *others = rates(case, [ours, *peers], prompt[: case.tokens], options.repeats)
+        share = ""
+        if case.phase == "decode":
+            share = f"{rate * path.stat().st_size / bench.read_bandwidth('cpu'):.0%}"
+        ratio = f"{rate / max(others):.2f} | {case.target}"
+        print(f"| {case} | {rate:,.1f} | {max(others):,.1f} | {ratio} | {share} |", flush=True)
+
+
+def first_token(path, options):
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {"LAZYGRAPH_CACHE": cache, "LAZYGRAPH_THREADS": str(options.threads)}
+
+        def run():
+            command = [sys.executable, "-c", FIRST_TOKEN, path]
+            subprocess.run(command, env=os.environ | settings, check=True)
+
+        cold, cached = seconds(run), statistics.median(seconds(run) for _ in range(3))
+    print(f"first token, from starting Python: {cold:.1f} s cold and {cached:.1f} s cached")
+
+
+def crowded(path, options):
+    ours = Ours(path, 4096)
+    ours.prefill([1])
+
+    def turn(threads):
+        with lg.configure(threads=threads):
+            ours.decode(1)
+            return seconds(ours.decode, STEPS)
+
+    runs = [[turn(n * options.threads) for n in (1, 2)] for _ in range(options.repeats)]
+    usual, doubled = map(statistics.median, zip(*runs))
+    print(f"decode with twice the threads: {usual / doubled:.2f} of its rate")
+    time.sleep(0.1)
+    idle = seconds(time.sleep, 1, clock=time.process_time)
+    print(f"an idle pool: {idle * 1e3:.1f} ms of processor time in a second")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[DEFAULT_MODEL, bench.RANDOM_MODEL])
-    parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--decode-tokens", type=int, default=64)
+    parser.add_argument("pattern", nargs="?", default="", help="run only the rows that match it")
+    parser.add_argument("--folder", help="keep the model files here, for later runs")
+    parser.add_argument("--seed", type=int, default=random.randrange(1000), help="of three shapes")
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    title = f"tokens a second, {options.threads} threads of {lg.get_device('cpu').description}"
-    table = Table("model", "case", "lazygraph", "llama.cpp", "ratio", title=title, box=None)
-    with tempfile.TemporaryDirectory() as folder, lg.configure(threads=options.threads):
-        for number, name in enumerate(options.models):
-            for row in compare(name, options, Path(folder, f"{number}.gguf")):
-                table.add_row(*row)
-    Console(width=100).print(table)
+    set_verbose(False)
+    draw = random.Random(options.seed)
+    SHAPES.update(drawn_shape(draw) for _ in range(3))
+    wanted = [case for case in cases([*SHAPES][1:]) if re.search(options.pattern, str(case))]
+
+    print(f"{options.threads} threads of {lg.get_device('cpu').description}, seed {options.seed}\n")
+    print("| Model | Weights | Case | lazygraph | llama.cpp | Ratio | Target | Of bandwidth |")
+    print("|---" * 8 + "|")
+    with tempfile.TemporaryDirectory() as temporary, lg.configure(threads=options.threads):
+        folder = options.folder or temporary
+        for key, group in itertools.groupby(wanted, lambda case: case[:2]):
+            compare(file_of(folder, *key), list(group), options)
+        for measure in (first_token, crowded):
+            if re.search(options.pattern, measure.__name__):
+                measure(file_of(folder, QWEN35, "Q8_0"), options)
 
 
 if __name__ == "__main__":

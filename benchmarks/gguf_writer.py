@@ -1,8 +1,10 @@
-"""Write a Llama or a Qwen3.5 as a BF16 GGUF file, so that llama.cpp runs the very same weights."""
+"""Write a Llama, a Qwen3 or a Qwen3.5 as a GGUF file, for both us and llama.cpp to run."""
 
+import ctypes
 import re
 
 import gguf
+import llama_cpp
 import numpy as np
 
 from lazygraph.llm.config import head_dim
@@ -52,7 +54,14 @@ def for_qwen35(name, array, config):
     return name.replace("ffn_norm", "post_attention_norm"), array
 
 
-def add_settings(writer, config, is_llama):
+ARCHITECTURES = {
+    "llama": ("llama", for_llama),
+    "qwen3": ("qwen3", lambda name, array, config: (name, array)),
+    "qwen3_5_text": ("qwen35", for_qwen35),
+}
+
+
+def add_settings(writer, config):
     rope = config.get("rope_parameters", {})
     writer.add_block_count(config.size("num_hidden_layers"))
     writer.add_context_length(32768)
@@ -68,7 +77,7 @@ def add_settings(writer, config, is_llama):
     writer.add_rope_dimension_count(rotated)
     writer.add_vocab_size(config.size("vocab_size"))
     writer.add_tokenizer_model("none")
-    if is_llama:
+    if writer.arch != "qwen35":
         return
     heads = config.size("linear_num_value_heads")
     if heads != config.size("linear_num_key_heads"):
@@ -86,13 +95,14 @@ def add_settings(writer, config, is_llama):
 
 
 def write(path, config, weights):
-    is_llama = config.get("model_type") == "llama"
-    writer = gguf.GGUFWriter(path, "llama" if is_llama else "qwen35")
-    add_settings(writer, config, is_llama)
+    """In BF16."""
+    architecture, adapted = ARCHITECTURES[config.get("model_type")]
+    writer = gguf.GGUFWriter(path, architecture)
+    add_settings(writer, config)
     for key, array in weights:
         layer, rest = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*)", key).groups()
         array = array if array.ndim == 2 else array.astype(np.float32)
-        name, array = (for_llama if is_llama else for_qwen35)(NAMES[rest], array, config)
+        name, array = adapted(NAMES[rest], array, config)
         name = name if layer is None else f"blk.{layer}.{name}"
         if array.dtype == np.float32:
             writer.add_tensor(name, np.ascontiguousarray(array))
@@ -103,3 +113,11 @@ def write(path, config, weights):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def quantize(source, path, format):
+    """With llama.cpp's own quantiser, which also chooses each matrix's type in a mixture."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise SystemExit(f"llama.cpp could not quantise {source} to {format}")
