@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import product
 
 import numpy as np
 import pytest
@@ -12,24 +13,55 @@ from tiny_models import EXPECTED, TOKENS, error
 import lazygraph as lg
 from lazygraph import llm
 
-LATER = [name for name in tiny_models.ARCHITECTURES if name not in tiny_models.CONFIGS]
+DENSE = ["llama", "qwen35"]  # which have every kind of layer that the other dense models have
 
 
 def load(folder, exact=True, **options):
     return llm.load(folder, max_context=64, exact=exact, **options)
 
 
-@pytest.mark.parametrize("name", LATER)
-def test_exact_logits_are_transformers(tmp_path, name):
+@pytest.mark.parametrize("name", DENSE)
+def test_exact_logits_are_transformers_at_any_chunk_size(device, tmp_path, name):
     model = load(tiny_models.write(tmp_path, name))
-    for chunk_size in (1, 33):  # the second groups tokens by expert
+    for chunk_size in (1, 7) if device == "opencl" else (1, 2, 7, 40, None):
         assert error(model.logits(TOKENS, chunk_size), EXPECTED[name]) < 1e-4
 
 
-def test_experts_and_latent_attention_at_default_precision(tmp_path):
-    model = load(tiny_models.write(tmp_path, "kimi_linear"), exact=False)
-    theirs = error(EXPECTED["kimi_linear in bfloat16"], EXPECTED["kimi_linear"])
-    assert 1e-4 < error(model.logits(TOKENS, 33), EXPECTED["kimi_linear"]) < theirs
+@pytest.mark.parametrize("name", [name for name in tiny_models.CONFIGS if name not in DENSE])
+def test_exact_logits_are_transformers(tmp_path, name):
+    model = load(tiny_models.write(tmp_path, name))
+    for chunk_size in (1, 7):  # the second groups tokens by expert
+        assert error(model.logits(TOKENS, chunk_size), EXPECTED[name]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [*product(["cpu", "opencl"], DENSE), ("cpu", "kimi_linear")],
+    indirect=["device"],
+)
+def test_default_precision_is_closer_than_transformers_in_bfloat16(device, tmp_path, name):
+    model = load(tiny_models.write(tmp_path, name), exact=False)
+    theirs = error(EXPECTED[f"{name} in bfloat16"], EXPECTED[name])
+    assert 1e-4 < error(model.logits(TOKENS, 7), EXPECTED[name]) < theirs
+
+
+def test_a_sharded_multimodal_checkpoint_loads(tmp_path):
+    tiny_models.write(tmp_path, "qwen35")
+    (tmp_path / "model.safetensors").unlink()
+    config = {"model_type": "qwen3_5", "text_config": tiny_models.CONFIGS["qwen35"]}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    weights = {
+        k.replace("model.", "model.language_model."): v
+        for k, v in tiny_models.weights("qwen35").items()
+    }
+    weights |= {"model.visual.patch.weight": np.ones(3, "i8"), "mtp.fc.weight": np.ones(2, "f4")}
+    places = {key: f"model-{at % 2}.safetensors" for at, key in enumerate(weights)}
+    for shard in set(places.values()):
+        safetensors.numpy.save_file(
+            {k: v for k, v in weights.items() if places[k] == shard}, tmp_path / shard
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert error(load(tmp_path).logits(TOKENS, 7), EXPECTED["qwen35"]) < 1e-4
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])
@@ -50,6 +82,14 @@ def test_quantize_rounds_the_matrices_as_llama_cpp_does(tmp_path, format):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
+        ("llama", {"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic"}}, "rope_type is 'dynamic'"),
+        ("llama", {"hidden_size": "64"}, "hidden_size should be an integer"),
+        ("llama", {"num_hidden_layers": 10**6}, "past the limit"),
+        ("llama", {"num_hidden_layers": 3}, "missing weights layers.2"),
+        ("llama", {"intermediate_size": 32}, r"gate_proj.weight should have shape \(32, 64\)"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"model_type": ["llama"]}, r"model_type is \['llama'\]"),
         ("llama", {"text_config": 3}, "text_config should be a dict"),
         ("llama", {"rope_scaling": "yarn"}, "rope_scaling should be a dict"),

@@ -36,7 +36,7 @@ def write(tmp_path):
 
 
 @pytest.mark.parametrize("merged", [False, True])
-@pytest.mark.parametrize("name", tiny_models.ARCHITECTURES)
+@pytest.mark.parametrize("name", tiny_models.CONFIGS)
 def test_exact_logits_are_transformers(write, name, merged):
     model = load(write(name, arrays=tensors(name, merged)))
     assert error(model.logits(TOKENS, 1), EXPECTED[name]) < 1e-4
@@ -58,7 +58,7 @@ def test_mixed_types_stay_quantised_and_give_the_logits_of_their_values(device, 
         wanted = load(write("kimi_linear", arrays=values)).logits(TOKENS, 1)
     model = load(write("kimi_linear", arrays=arrays, kind=kind))
     assert model.decoder.layers[0].self_attn.f_a_proj.weight.format == "q5_1"
-    assert error(model.logits(TOKENS, 33), wanted) < 1e-4
+    assert error(model.logits(TOKENS, 7), wanted) < 1e-4
 
 
 def test_every_type_has_the_name_and_size_that_the_gguf_package_gives(write):

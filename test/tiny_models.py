@@ -21,6 +21,26 @@ COMMON = {
     "vocab_size": 260,
     "eos_token_id": 256,
 }
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+QWEN = COMMON | {"num_hidden_layers": 2, "head_dim": 16, "rms_norm_eps": 1e-6, "rope_theta": 500.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+QWEN35 = COMMON | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "linear_conv_kernel_dim": 4,
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+    },
+}
 CONFIGS = {
     "llama": COMMON
     | {
@@ -38,33 +58,11 @@ CONFIGS = {
             "original_max_position_embeddings": 64,
         },
     },
-    "qwen35": COMMON
-    | {
-        "model_type": "qwen3_5_text",
-        "num_hidden_layers": 2,
-        "layer_types": ["linear_attention", "full_attention"],
-        "head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 24,
-        "linear_conv_kernel_dim": 4,
-        "tie_word_embeddings": False,
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": 1e4,
-            "partial_rotary_factor": 0.25,
-        },
-    },
-}
-EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-QWEN = COMMON | {"num_hidden_layers": 2, "head_dim": 16, "rms_norm_eps": 1e-6, "rope_theta": 500.0}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-ARCHITECTURES = CONFIGS | {
+    "qwen35": QWEN35,
     "qwen2": QWEN | {"model_type": "qwen2", "rope_scaling": {"type": "linear", "factor": 2.0}},
     "qwen3": QWEN | {"model_type": "qwen3", "tie_word_embeddings": True, "rope_scaling": YARN},
     "qwen3_moe": QWEN | EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
-    "qwen35_moe": CONFIGS["qwen35"]
+    "qwen35_moe": QWEN35
     | EXPERTS
     | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 96},
     "kimi_linear": COMMON
@@ -106,7 +104,7 @@ def error(got, wanted):
 
 def values(name):
     """Under the names that our layers have."""
-    found, config = {}, ARCHITECTURES[name]
+    found, config = {}, CONFIGS[name]
     for key, weight in loading.build(Config(config), "cpu").state_dict().items():
         # RandomState's stream is frozen, which the recorded logits rely on.
         drawn = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(weight.shape)
@@ -146,7 +144,7 @@ def _for_kimi(key):
 
 
 def write(folder, name, **changes):
-    (folder / "config.json").write_text(json.dumps(ARCHITECTURES[name] | changes))
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name] | changes))
     safetensors.numpy.save_file(weights(name), folder / "model.safetensors")
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(

@@ -12,8 +12,6 @@ from ..ir.symbol import unwrap, wrap
 from .functional import silu
 from .module import Module
 
-_TALLEST = 64  # rows of a block
-
 
 class StackedLinear(Module):
     """`count` matrices. Maps `[count, rows, in_features]` to `[count, rows, out_features]`."""
@@ -60,7 +58,8 @@ class Experts(Module):
                 f"got {x.shape}, {chosen.shape} and {weights.shape}"
             )
         count = self.gate_proj.weight.shape[0]
-        if (height := _block_height(greatest(unwrap(chosen.size)) // count)) == 1:
+        tokens_each = greatest(unwrap(chosen.size)) // count
+        if (height := _block_height(tokens_each, x.device.target.block[0])) == 1:
             out = self._networks(x[:, None, None], chosen)[:, :, 0]
         else:
             blocks = _grouped(chosen, count, height)
@@ -72,9 +71,14 @@ class Experts(Module):
         return self.down_proj(silu(self.gate_proj(x, chosen)) * self.up_proj(x, chosen), chosen)
 
 
-def _block_height(tokens_each: int) -> int:
-    """A taller block reads its weights less often, but an expert's last one is partly padding."""
-    return min(1 << max(tokens_each.bit_length() - 2, 0), _TALLEST) if tokens_each > 3 else 1
+def _block_height(tokens_each: int, unit: int) -> int:
+    """A taller block reads its weights less often, but an expert's last one is partly padding.
+
+    Registers hold `unit` rows of a product.
+    """
+    if tokens_each < 2:
+        return 1
+    return max(unit * n for n in (1, 2, 4, 8, 16) if n == 1 or 2 * unit * n <= tokens_each)
 
 
 class _Blocks(NamedTuple):

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import tiny_models
 
 recorded = {}
-for name in tiny_models.ARCHITECTURES:
+for name in tiny_models.CONFIGS:
     with tempfile.TemporaryDirectory() as folder:
         tiny_models.write(Path(folder), name)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
