@@ -7,7 +7,7 @@ import pytest
 from gradients import check_gradient, check_second_order, normal
 
 import lazygraph as lg
-from lazygraph import lang, nn
+from lazygraph import lang, nn, optim
 
 
 def vector(*values):
@@ -145,6 +145,25 @@ def test_random_numbers_are_drawn_once(wrap):
     noisy = wrap(lambda x: x * lg.random.uniform(4))
     assert lg.grad(lambda x: noisy(x).sum())(lg.ones(4)).tolist() == first
     assert lg.random.uniform(4).tolist() == second
+
+
+def test_batch_norm_and_dropout_train_alike_when_checkpointed_and_replayed():
+    def train(wrap, capture):
+        lg.random.seed(0)
+        model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.5))
+        opt = optim.SGD(model, lr=0.1)
+
+        @capture
+        def step(x):
+            opt.step(lg.grad(lambda model: (wrap(model)(x) ** 2).mean())(model))
+
+        for seed in range(3):
+            step(lg.asarray(normal(8, 3, seed=seed), lg.float32))
+        assert model[1].num_batches_tracked.item() == 3
+        return np.concatenate([x.numpy().ravel() for x in model.state_dict().values()])
+
+    plain = train(lambda f: f, lambda f: f)
+    np.testing.assert_allclose(train(lg.checkpoint, lg.jit), plain, atol=1e-5)
 
 
 def test_evaluating_does_not_cut_the_gradient():

@@ -112,6 +112,7 @@ class UOp:
         "device",
         "dtype",
         "holders",
+        "is_replaced",
         "op",
         "origin",
         "recomputed",
@@ -137,6 +138,10 @@ class UOp:
         self.reference = weakref.ref(self)
         for source in src:
             source.users.add(self.reference)
+        self.is_replaced = False  # a write will overwrite its buffer
+        if op in EFFECTS:
+            for state in targets(op, src, arg):
+                state.is_replaced = True
 
     @staticmethod
     def shared(

@@ -15,7 +15,7 @@ from ..ir import dtypes
 from ..ir.integers import Int
 from ..ir.origin import line_of, origin
 from ..ir.scalar import COMPARISONS, ROUNDINGS, Math
-from ..ir.uop import EFFECTS, Op, UOp, ancestors, next_serial, targets
+from ..ir.uop import Op, UOp, ancestors, next_serial
 from .evaluate import evaluate, lock
 from .storage import Storage, tracing
 
@@ -157,16 +157,10 @@ def derivative_order() -> int:
     return len(tracing.recording.levels) if tracing.recording else 0
 
 
-def is_replaced(node: UOp) -> bool:
-    """Whether a write will overwrite this node's buffer."""
-    effects = () if node.holders else (x for x in node.live_users() if x.op in EFFECTS)
-    return any(node in targets(x.op, x.src, x.arg) for x in effects)
-
-
 def readable(node: UOp, value: UOp | None = None) -> UOp:
     """A node, or an equal value, for use after the writes that the program has made since."""
     value = value or node
-    return value.derive(Op.CONTIGUOUS) if is_replaced(node) else value
+    return value.derive(Op.CONTIGUOUS) if node.is_replaced else value
 
 
 def copy_graph(nodes: Iterable[UOp], given: dict[UOp, UOp]) -> dict[UOp, UOp]:

@@ -9,16 +9,15 @@ from typing import NamedTuple
 from ..errors import TraceError
 from ..ir.uop import Op, UOp
 from .kernel import may_overlap
-from .recording import is_replaced
 from .storage import Storage
 from .tensor import Tensor
 
 
 def tensor_of(node: UOp) -> Tensor:
     """A node's value, with no copy until it is written, whatever has been written since."""
-    if node.op is Op.VIEW and not is_replaced(node.src[0]):
+    if node.op is Op.VIEW and not node.src[0].is_replaced:
         return Tensor._make(Storage(node.src[0]), node.arg, node.dtype, node.device)
-    if is_replaced(node):
+    if node.is_replaced:
         node = UOp.shared(Op.CONTIGUOUS, (node,), None, node.shape, node.dtype, node.device)
     return Tensor._of(node)
 

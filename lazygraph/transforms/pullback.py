@@ -15,7 +15,7 @@ from ..ir.scalar import COSTLY, Math
 from ..ir.uop import Op, UOp
 from ..ir.view import View
 from ..tensor import Tensor
-from ..tensor.recording import Level, Recording, Rule, is_replaced
+from ..tensor.recording import Level, Recording, Rule
 from ..tensor.standins import tensor_of
 from .cotangent import Cotangent
 from .derivatives import DERIVATIVES, MATH
@@ -48,7 +48,7 @@ def _again(nodes: list[UOp]) -> dict[UOp, UOp]:
                 x for x in node.src if x.shape and not (x.op is Op.VIEW and x.arg.is_broadcast)
             ]
             is_cheap = len(large) == 1 and large[0] not in twins
-            if is_cheap and not any(map(is_replaced, node.src)):
+            if is_cheap and not any(source.is_replaced for source in node.src):
                 twins[node] = node.like(node.src, node.arg)
     return twins
 
