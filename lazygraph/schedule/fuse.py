@@ -85,7 +85,9 @@ class _Fuser:
                 number if node.op in EFFECTS else max((self.epoch[s] for s in node.src), default=-1)
             )
             inlined = () if number in self.stored else node.src
-            later = (self.expiry[s] for s in inlined if self.expiry[s] > epoch)
+            # A product that would be read too late takes a buffer itself, and spares its users one.
+            inherited = (s for s in inlined if s in self.stored or graph[s].op is not Op.MATMUL)
+            later = (self.expiry[s] for s in inherited if self.expiry[s] > epoch)
             self.epoch.append(epoch)
             level = max((self.level[source] for source in node.src), default=0)
             self.level.append(level + (node.op in (Op.MATMUL, Op.CALL)))
