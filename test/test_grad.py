@@ -200,6 +200,19 @@ def test_stop_gradient():
     assert lg.grad(lambda x: lg.grad(loss)(x).sum())(vector(2, 3)).tolist() == [0, 0]
 
 
+def test_an_update_is_one_kernel_for_each_state():
+    """The gradient of the first weight reads the second, which is written first."""
+    weights = [lg.ones((64, 64)).realize() for _ in range(2)]
+    states, x = [lg.zeros_like(w).realize() for w in weights], lg.ones((64, 64)).realize()
+    gradients = lg.grad(lambda w: (lg.tanh(x @ w[0]) @ w[1]).sum())(weights)
+    for state, weight, gradient in reversed([*zip(states, weights, gradients)]):
+        state.assign(0.5 * state + gradient * gradient)
+        weight -= gradient / (state + 1)
+    del gradients, gradient
+    names = [kernel.name for kernel in lg.plan(*weights).kernels]
+    assert sum(name.endswith("_store") for name in names) == 4, names
+
+
 def test_an_unused_branch_gives_no_nan(device):
     def loss(x):
         safe = lg.where(x > 0, lg.sqrt(x) + lg.log(x) + 1 / x, 0)
@@ -313,6 +326,12 @@ def test_bad_arguments():
         lg.grad(lg.sum, 1)(vector(1))
     with pytest.raises(ValueError, match="repeated"):
         lg.grad(lg.sum, (0, -1))(vector(1))
+    with pytest.raises(TypeError, match="got a module"):
+        lg.stop_gradient([Tied()])
+    packed = nn.Module()
+    packed.weight = lg.pack(lg.ones((2, 2)))
+    with pytest.raises(TypeError, match="weight is packed"):
+        lg.grad(lambda m: m.weight.sum())(packed)
     with pytest.raises(TypeError, match="got str"):
         lg.grad(lg.sum)({"name": "x"})
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import lazygraph as lg
 
 from ..ir import dtypes
-from ..tensor.custom import join, split
+from ..tensor.containers import join, split
 from .collectives import all_reduce, broadcast
 
 T = TypeVar("T")

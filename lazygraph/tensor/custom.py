@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ..ir.uop import Op, UOp, forget_shared, next_serial
 from . import trees
+from .containers import is_module, join, split
 from .recording import Rule, derivative_order, recording
 from .standins import standing_in, tensor_of
 from .tensor import Tensor
@@ -17,18 +18,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def split(tree: Any) -> tuple[trees.Structure, list[Tensor]]:
-    """A container's structure and its tensors."""
-    leaves: list[Tensor] = []
-    return trees.flatten(tree, lambda value: isinstance(value, Tensor), leaves), leaves
-
-
-def join(structure: trees.Structure, leaves: Sequence[Any]) -> Any:
-    return trees.unflatten(structure, iter(leaves))
-
-
 def stop_gradient(tree: R) -> R:
     """Copies of the tensors, which `grad` takes for constants."""
+    modules: list[Any] = []
+    trees.flatten(tree, is_module, modules)
+    if modules:
+        raise TypeError("stop_gradient: expected tensors, got a module; stop what it returns")
     structure, leaves = split(tree)
     with recording() as record:
         copies = [tensor.copy() for tensor in leaves]

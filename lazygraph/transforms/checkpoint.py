@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..ir.uop import Op, UOp, next_serial
 from ..tensor import Tensor
-from ..tensor.custom import join, split
+from ..tensor.containers import join, split
 from ..tensor.recording import Level, Rule, copy_graph, derivative_order, readable, recording
 from .pullback import pull_back
 

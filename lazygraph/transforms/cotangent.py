@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.integers import ceil_div, greatest
+from ..ir.integers import ceil_div, greatest, product
 from ..ir.uop import UOp
 from ..ir.view import View, capacity
 from ..tensor import Tensor
@@ -160,7 +160,7 @@ def _without_overlap(value: Tensor, view: View) -> list[tuple[Tensor, View]]:
 
 
 def _is_whole(view: View, whole: View) -> bool:
-    is_as_large = capacity(view.shape) == capacity(whole.shape)
+    is_as_large = product(view.shape) == product(whole.shape)
     return view == whole or (is_as_large and view.reshape(whole.shape) == whole)
 
 

@@ -11,10 +11,9 @@ import numpy as np
 from ..ir import dtypes
 from ..ir.uop import forget_shared, next_serial
 from ..tensor import Tensor, creation, trees
-from ..tensor.custom import join, split
+from ..tensor.containers import HasParameters, is_module, join, split
 from ..tensor.recording import Level, recording
 from ..tensor.standins import standing_in, tensor_of
-from .modules import HasParameters, is_module
 from .pullback import pull_back
 
 

@@ -24,9 +24,8 @@ from .derivatives import DERIVATIVES, MATH
 def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor]]) -> list[Tensor]:
     """The gradients of a level's roots, given the cotangents of some nodes."""
     nodes = record.since(level.start, [node for node, _ in seeds])
-    pullback = _Pullback(
-        record.rules, set(level.roots), record.varying(level, nodes), _again(nodes)
-    )
+    active = record.varying(level, nodes)
+    pullback = _Pullback(record.rules, set(level.roots), active, _twins(nodes))
     for node, cotangent in seeds:
         pullback.add(node, cotangent)
     for node in reversed(nodes):
@@ -34,8 +33,8 @@ def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor
     return [pullback.of(root).total() for root in level.roots]
 
 
-def _again(nodes: list[UOp]) -> dict[UOp, UOp]:
-    """Twins of values, such as `0.5 * x`, that cost less to compute again than to keep.
+def _twins(nodes: list[UOp]) -> dict[UOp, UOp]:
+    """Second nodes for values, such as `0.5 * x`, that cost less to redo than to keep.
 
     A node that the gradient shared with the function would get a buffer and a kernel of its own.
     """
@@ -44,13 +43,15 @@ def _again(nodes: list[UOp]) -> dict[UOp, UOp]:
     twins: dict[UOp, UOp] = {}
     for node in nodes:
         if node.op is Op.MATH and node.arg not in COSTLY and node in operands and users[node] == 1:
-            large = [
-                x for x in node.src if x.shape and not (x.op is Op.VIEW and x.arg.is_broadcast)
-            ]
+            large = list(filter(_is_large, node.src))
             is_cheap = len(large) == 1 and large[0] not in twins
             if is_cheap and not any(source.is_replaced for source in node.src):
                 twins[node] = node.like(node.src, node.arg)
     return twins
+
+
+def _is_large(node: UOp) -> bool:
+    return bool(node.shape) and not (node.op is Op.VIEW and node.arg.is_broadcast)
 
 
 @dataclass

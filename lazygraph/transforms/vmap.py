@@ -14,12 +14,11 @@ from ..errors import TraceError
 from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp, ancestors
 from ..tensor import Tensor, creation, shapes, trees
-from ..tensor.custom import join, split
+from ..tensor.containers import is_module, join, split
 from ..tensor.manipulation import moveaxis
 from ..tensor.recording import Batch, Recording, Rule, recording
 from ..tensor.standins import Write, standing_in, tensor_of
 from .batching import Batcher
-from .modules import is_module
 
 
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
@@ -38,9 +37,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             inputs = _Inputs((args, kwargs), _axes("in_axes", (in_axes, 0), (args, kwargs)))
             traced = _trace(function, inputs, record, out_axes)
             _refuse_escapes(inputs.batch)
-            batcher = _batched(
-                record, inputs.batch, [*traced.values, *(x for _, x in traced.writes)]
-            )
+            roots = traced.values + [write.value for write in traced.writes]
+            batcher = _batched(record, inputs.batch, roots)
             results = [_result(batcher, *pair) for pair in zip(traced.values, traced.axes)]
             for tensor, value in traced.writes:
                 tensor.assign(tensor_of(batcher.whole(value)))
@@ -80,9 +78,7 @@ def _axes(name: str, axes: Any, tree: Any) -> list[int | None]:
         return [axes] * len(leaves)
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
         pairs = [(axes[key], part) for key, part in tree.items()]
-    elif (
-        isinstance(axes, tuple | list) and isinstance(tree, tuple | list) and len(axes) == len(tree)
-    ):
+    elif all(isinstance(x, tuple | list) for x in (axes, tree)) and len(axes) == len(tree):
         pairs = list(zip(axes, tree))
     elif type(axes) is type(tree) and hasattr(tree, "__dataclass_fields__"):
         pairs = [(getattr(axes, key), getattr(tree, key)) for key in tree.__dataclass_fields__]
@@ -96,16 +92,18 @@ class _Inputs:
     def __init__(self, arguments: Any, axes: list[int | None]) -> None:
         self.leaves: list[Any] = []
         self.structure = trees.flatten(arguments, _is_leaf, self.leaves)
-        device = next((leaf.device for leaf in self.leaves if isinstance(leaf, Tensor)), None)
+        like = next((leaf for leaf in self.leaves if isinstance(leaf, Tensor)), None)
         self.places: list[int | Tensor] = []  # of each that is mapped: a leaf, or a parameter
         self.given: list[Tensor] = []  # with the axis first
         for at, (leaf, axis) in enumerate(zip(self.leaves, axes)):
-            if axis is not None:
-                weights = [x for _, x in leaf.named_parameters()] if is_module(leaf) else None
-                self.places += [at] if weights is None else weights
-                for x in [leaf] if weights is None else weights:
-                    x = x if isinstance(x, Tensor) else creation.asarray(x, device=device)
-                    self.given.append(moveaxis(x, shapes.as_axis("vmap", axis, x.ndim), 0))
+            if axis is None:
+                continue
+            if is_module(leaf):
+                self.places += (tensors := [x for _, x in leaf.named_parameters()])
+            else:
+                self.places.append(at)
+                tensors = [creation.as_tensor(leaf, like)]
+            self.given += [moveaxis(x, shapes.as_axis("vmap", axis, x.ndim), 0) for x in tensors]
         sizes = list(dict.fromkeys(x._view.shape[0] for x in self.given))
         if len(sizes) != 1:
             raise ValueError(f"vmap: expected mapped axes of one size, got {sizes or 'none'}")
