@@ -27,7 +27,7 @@ def open_device(name):
         return CPU(Machine(host.triple, cpu, features))
     if name == "fragments":
         real = open_opencl()
-        room = min(real.target.local_bytes, 224 << 10)
+        room = min(real.target.local_bytes, 226 << 10)
         hopper = dict(mma=True, warpgroups=True, shuffles=True, tiles=HOPPER_TILES)
         target = replace(real.target, local_bytes=room, **hopper)
         return type(real)(name, real.device, target)

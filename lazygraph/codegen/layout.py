@@ -50,6 +50,7 @@ from .spread import (
 
 _ACCUMULATORS = 160  # that a thread can hold; a kernel with more gets twice the threads
 _REPLICATED = 64  # elements; a thread holds no more of a tile only to match a wider one
+SHORT_BYTES = 32
 _TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
 
 
@@ -104,6 +105,8 @@ class Layouts:
 
     def for_copy(self, load: Load) -> Layout:
         """To bring a load into local memory as it lies."""
+        if not load.axes:
+            return {}
         order = sorted(load.axes, key=lambda axis: stride(load.address, axis) == 1)
         is_contiguous = stride(load.address, order[-1]) == 1
         run = self._run(order[-1], load.dtype.itemsize) if is_contiguous else 1
@@ -220,7 +223,8 @@ class Layouts:
         if self.threads == 1:
             return self.vectorised(order)
         share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
-        run = min(self._run(minor, itemsize), max(share, 1))
+        is_short = minor.extent * itemsize <= SHORT_BYTES  # neighbours would share a sector anyway
+        run = min(self._run(minor, 1 if is_short else itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
 
     def _for_quads(self, axes: Axes, quads: Axis) -> Layout:

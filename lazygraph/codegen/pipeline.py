@@ -70,7 +70,7 @@ class Pipeline:
     def _others(self) -> dict[Value, Load]:
         layouts, found = self.sweeper.layouts, {}
         for load in self.loop.body:
-            is_plain = isinstance(load, Load) and load.axes and load not in layouts.sweeps
+            is_plain = not load.axes or load not in layouts.sweeps
             if isinstance(load, Load) and is_plain and load not in self.loads.values():
                 layout = layouts.for_copy(load)
                 if self._can_copy(load, layout):
@@ -80,12 +80,13 @@ class Pipeline:
 
     def _can_copy(self, load: Load, layout: Layout) -> bool:
         """Whether each thread's runs are aligned words, at addresses that can be known early."""
-        minor, spread = next(reversed(layout.items()))
-        nbytes = spread.run * load.dtype.itemsize
-        start = at_start(load.address - minor.expr) + minor.start
-        is_aligned = spread.run == 1 or (
-            integers.stride(load.address, minor) == 1 and integers.divisor(start) % spread.run == 0
-        )
+        nbytes, is_aligned = load.dtype.itemsize, True
+        for minor, spread in layout.items():
+            if spread.run > 1:
+                start = at_start(load.address - minor.expr) + minor.start
+                is_aligned = integers.stride(load.address, minor) == 1
+                is_aligned &= integers.divisor(start) % spread.run == 0
+                nbytes *= spread.run
         return (
             is_aligned
             and 4 <= nbytes <= load.parameter.alignment

@@ -52,7 +52,7 @@ def target_of(device: Any) -> Target:
     generation = device.compute_capability_major_nv if nvidia else 0
     # Hopper's driver reports 48 KB of local memory, but grants a static array all that there is.
     tiles, local = (
-        (HOPPER_TILES, 224 << 10) if generation == 9 else (TENSOR_CORE_TILES, device.local_mem_size)
+        (HOPPER_TILES, 226 << 10) if generation == 9 else (TENSOR_CORE_TILES, device.local_mem_size)
     )
     return Target(
         tiles if generation >= 8 else GPU_TILES,
@@ -98,7 +98,7 @@ class OpenCL(Device):
         self._queue = cl.CommandQueue(self._context)
         self._process = os.getpid()
         self._staging = Staging(self._queue)
-        self._table = self._errors = self._words(8)
+        self._table = self._words(8)
         self._binding = 0
         self._bound: list[Slab] = []
         self._replays: Recent[_Replay] = Recent(256)
@@ -194,11 +194,8 @@ class OpenCL(Device):
         return data
 
     def _send(self, table: np.ndarray) -> None:
-        """Error words start at zero, and are cleared again whenever they are read."""
         if table.nbytes > self._table.size or self._bound != self.slabs:
-            size = max(2 * table.nbytes, self._table.size)
-            self._table, self._errors = self._words(size), self._words(size)
-            self._write(self._errors, np.zeros(size, np.uint8), 0)
+            self._table = self._words(max(2 * table.nbytes, self._table.size))
             self._bound, self._binding = list(self.slabs), self._binding + 1
         self._write(self._table, table, 0)
 
@@ -221,9 +218,7 @@ class OpenCL(Device):
 
     def _bind(self, launcher: _Launcher) -> None:
         slabs = {slab.address >> SLAB_SHIFT: slab.memory for slab in self.slabs}
-        for number, argument in enumerate(
-            [*map(slabs.get, range(SLABS)), self._table, self._errors]
-        ):
+        for number, argument in enumerate([*map(slabs.get, range(SLABS)), self._table]):
             launcher.kernel.set_arg(number, argument)
         launcher.binding = self._binding
 
@@ -231,16 +226,13 @@ class OpenCL(Device):
         if not checks:
             return []
         first = checks[0].record
-        zeros = np.zeros(checks[-1].record + 1 - first, np.int32)
 
         def failed(data: np.ndarray) -> list[int]:
-            errors = data.view(np.int32)
-            return [row for row, at in checks if errors[at - first]] if errors.any() else []
+            errors = data.view(np.int64)
+            return [row for row, at in checks if errors[at - first]]
 
-        offset = first * zeros.itemsize
-        failures = self._staging.read(self.queue, self._errors, offset, zeros.nbytes, failed)
-        self._write(self._errors, zeros, offset)
-        return failures
+        nbytes = 8 * (checks[-1].record + 1 - first)
+        return self._staging.read(self.queue, self._table, 8 * (first - HEADER), nbytes, failed)
 
     def _replay(self, kernels: Sequence[Kernel], table: np.ndarray) -> _Replay:
         """A persistent kernel is slow to build, so it waits until a table has run a few times."""

@@ -88,7 +88,7 @@ class Persistent:
         if (team < {teams})
           run{number}(team * turn.groups + rank, {teams} * turn.groups, team, id % {code.threads},
                slabs, rows + turn.record, (local uchar *)scratch + team * {code.scratch},
-               errors + turn.record);
+               (global int *)(table + turn.record - 4));
         break;
       }}"""
 

@@ -1,8 +1,8 @@
 """Launchable OpenCL kernels, around the functions that the emitter writes.
 
-A kernel takes the slabs, a table with a row for each function to run, and an error word for each
-word of the table. A row is a function's number, its count of tasks, whether it waits for all the
-rows before it, the length of its argument record, and that record.
+A kernel takes the slabs, and a table with a row for each function to run. A row is an error word,
+its count of tasks, whether it waits for all the rows before it, the length of its argument record,
+and that record.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ INLINE = "static inline __attribute__((always_inline)) void"
 
 def entry(threads: int) -> str:
     return f"""kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
-void {ENTRY}({_SLAB_PARAMETERS}, global long *table, global int *errors)"""
+void {ENTRY}({_SLAB_PARAMETERS}, global long *table)"""
 
 
 def launched(function: str, threads: int, scratch: int) -> str:
@@ -46,7 +46,7 @@ static inline global uchar *locate(SLABS, long address) {{
   local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
   run(get_group_id(0), get_num_groups(0), 0, get_local_id(0), PASS_SLABS, table + at,
-      (local uchar *)scratch, errors + at);
+      (local uchar *)scratch, (global int *)(table + at - 4));
 }}
 """
 
