@@ -82,8 +82,9 @@ def fresh():
 lg.best_device()  # this starts the driver, and may open none of its devices
 in_child(fresh)
 x, step = fresh(), lg.jit(lambda x: x.assign(x + 1))
-for _ in range(20):
-    step(x)
+large = lg.empty(1 << 23, device="opencl")
+for _ in range(20):  # so that work is still queued at the fork
+    step(large), step(x)
 in_child(fresh, x.item, lambda: step(x), lambda: (x * 3).realize())
 print(x.item())
 """

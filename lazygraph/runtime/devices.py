@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from functools import cache
@@ -40,6 +41,21 @@ def opencl_devices() -> list[Any]:
 
 def _is_forked() -> bool:
     return _driver_process not in (0, os.getpid())
+
+
+def _drain() -> None:
+    """Dropping a copy that is in flight waits for it, and in a forked child it would never end."""
+    if not _is_forked():
+        for device in list(_opened.values()):
+            device.synchronize()
+
+
+def _abandon() -> None:
+    """A child must not call the driver even to release things, as it would when it exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_opened.values())))
+
+
+os.register_at_fork(before=_drain, after_in_child=_abandon)
 
 
 @cache
