@@ -21,10 +21,12 @@ from .evaluate import lock
 from .tensor import Tensor
 
 _SCALARS = (bool, int, float, Symbol)
+_PREPARED = frozenset({Tensor, *_SCALARS})
+_OPERANDS = (*_PREPARED, np.ndarray, np.generic, list, tuple)
 
 
 def is_operand(value: Any) -> bool:
-    return isinstance(value, (Tensor, *_SCALARS, np.ndarray, np.generic, list, tuple))
+    return isinstance(value, _OPERANDS)
 
 
 def is_scalar(value: Any) -> bool:
@@ -65,10 +67,18 @@ def _source(operand: Any, dtype: DType, shape: Shape, device: Device) -> UOp:
     return value
 
 
-def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DType) -> Tensor:
+def _setting(op: Math, operands: list[Any]) -> tuple[Shape, Device]:
+    """The result's shape and device. Mostly the tensors agree on both, which is quick to see."""
+    found = {(x._view.shape, x.device) for x in operands if isinstance(x, Tensor)}
+    if len(found) == 1:
+        return found.pop()
     device = common_device(op.value, operands)
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    shape = shapes.broadcast(op.value, *(x._view.shape for x in tensors))
+    given = (x._view.shape for x in operands if isinstance(x, Tensor))
+    return shapes.broadcast(op.value, *given), device
+
+
+def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DType) -> Tensor:
+    shape, device = _setting(op, operands)
     with lock:
         try:
             src = tuple([_source(x, dtype, shape, device) for x, dtype in zip(operands, inputs)])
@@ -79,16 +89,18 @@ def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DT
 
 
 def apply(op: Math, *given: Any) -> Tensor:
-    device = common_device(op.value, given)
-    operands = [prepare(operand, device) for operand in given]
+    operands = [*given]
+    if not _PREPARED.issuperset(map(type, given)):
+        device = common_device(op.value, given)
+        operands = [prepare(operand, device) for operand in given]
     if op in COMPARISONS:
         return _compare(op, *operands)
     inputs, result = signature(op, *map(_kind, operands))
-    if op is Math.POW and result in dtypes.INTEGERS:
-        operands[1] = _integer_exponent(operands[1])
-    is_constant_power = op is Math.POW and not isinstance(operands[1], Tensor | Symbol)
-    if is_constant_power and (shortcut := _POWERS.get(operands[1])):
-        return shortcut(creation.asarray(operands[0], result, device))
+    if op is Math.POW:
+        if result in dtypes.INTEGERS:
+            operands[1] = _integer_exponent(operands[1])
+        if not isinstance(operands[1], Tensor | Symbol) and (shortcut := _POWERS.get(operands[1])):
+            return shortcut(creation.asarray(operands[0], result, common_device("pow", operands)))
     return _record(op, operands, inputs, result)
 
 
