@@ -42,7 +42,7 @@ from .products import Product, Stage, choose_products
 from .reduce import Total, across_lanes, lower_reduce
 from .spread import Layout, project
 from .sweeps import Home, Point, Sweeper
-from .transpose import lower_transpose, transposes
+from .transpose import find_turn, lower_turn
 
 
 def lower(program: Program, target: Target, emitter: Emitter) -> Code:
@@ -195,6 +195,9 @@ class _Lowering:
 
     def sweep(self, root: Instruction) -> None:
         sweeper, layout = self.sweeper, self.sweeper.layouts.of_sweep[root]
+        if isinstance(root, Store) and (turn := find_turn(sweeper, root)):
+            lower_turn(sweeper, root, turn, lambda point: sweeper.global_access(root, point))
+            return
         if isinstance(root, Store | Check):
             self.synchronise(root)
             with self.owned(layout) as point:
@@ -211,8 +214,8 @@ class _Lowering:
             with lower_product(sweeper, root, home):
                 for pipeline in self.pipelines[-1:]:
                     pipeline.during(root)
-        elif isinstance(root, Stage) and transposes(sweeper, root):
-            lower_transpose(sweeper, root, home)
+        elif isinstance(root, Stage) and (turn := find_turn(sweeper, root)):
+            lower_turn(sweeper, root, turn, lambda point: sweeper.tile_access(root, point, home))
         else:
             updates_shared = isinstance(root, Assign) and home.array.space is Space.LOCAL
             with (self.owned if updates_shared else sweeper.sweep)(layout) as point:

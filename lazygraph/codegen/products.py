@@ -65,7 +65,7 @@ def plain_load(value: Value) -> Load | None:
     return value if isinstance(value, Load) else None
 
 
-def runs_along(value: Value, axis: Axis) -> bool:
+def _runs_along(value: Value, axis: Axis) -> bool:
     load = plain_load(value)
     return load is not None and integers.stride(load.address, axis) == 1
 
@@ -103,7 +103,7 @@ class _Chooser(Rewriter):
         return self.stages[value, order, depth]
 
     def _stage_as_it_lies(self, value: Value, depth: Axis) -> Value:
-        minor = next((axis for axis in value.axes if runs_along(value, axis)), value.axes[-1])
+        minor = next((axis for axis in value.axes if _runs_along(value, axis)), value.axes[-1])
         return self._stage(value, minor, depth)
 
     def _for_a_group(self, dot: Dot) -> Value:
@@ -120,7 +120,7 @@ class _Chooser(Rewriter):
 
     def _for_one_thread(self, dot: Dot) -> Value:
         (rows, columns), left, right, depth = dot.axes, dot.left, dot.right, dot.depth
-        if runs_along(right, depth):
+        if _runs_along(right, depth):
             if rows.extent <= _FEW_ROWS:
                 return self._as_sum(dot)
             if left not in self.bodies[-1] and right in self.bodies[-1]:
@@ -139,7 +139,7 @@ class _Chooser(Rewriter):
         if not isinstance(left, Load):
             left = self._stage_as_it_lies(left, depth)
         if not self._streams(right, rows, columns):
-            if not (isinstance(right, Load) or runs_along(right, columns)):
+            if not (isinstance(right, Load) or _runs_along(right, columns)):
                 right = self._stage_as_it_lies(right, depth)  # so that whole words are transposed
             right = self._stage(right, columns, depth)
         return Product((rows, columns), dot.dtype, left, right, dot.initial, depth, method)

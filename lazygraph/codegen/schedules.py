@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 from ..ir import dtypes, integers
 from ..ir.integers import Int, Variable, ceil_div, greatest, leaves, round_up, stride
 from ..lang.target import Target
-from .formula import Decode, Fold, Formula
+from .formula import Decode, Fold, Formula, Read
 
 Domain = tuple[tuple[Variable, Int], ...]
 Blocks = list[tuple[Variable, Int, int]]  # a dimension, its size, and how much is taken at a time
@@ -84,7 +85,7 @@ def _sides(formula: Formula) -> tuple[list[Variable], list[Variable]]:
 
 def divide(formula: Formula, target: Target) -> Division:
     if not formula.folds:
-        division = Division(_spend(formula.domain, target.tiles.map))
+        division = Division(_squares(formula, target) or _spend(formula.domain, target.tiles.map))
     else:
         division = _contraction(formula, target) or _row_reduction(formula, target)
     if formula.encoding:
@@ -106,6 +107,19 @@ def _spend(domain: Domain, budget: int) -> Blocks:
         blocks.insert(0, (variable, size, block))
         budget = _floor_power_of_two(budget // block)
     return blocks
+
+
+def _squares(formula: Formula, target: Target) -> Blocks | None:
+    """For a lone thread's map that transposes, so that it reads and writes whole cache lines."""
+    reads = [term.index for term in formula.terms if isinstance(term, Read)]
+    wide = [v for v, size in formula.domain if greatest(size) >= target.vector]
+    for across, along in permutations(wide if target.threads == 1 else (), 2):
+        turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
+        if stride(formula.address, across) == 1 and any(turns):
+            return [
+                (v, size, _COLUMNS if v in (across, along) else 1) for v, size in formula.domain
+            ]
+    return None
 
 
 def _count(blocks: Blocks) -> int:
