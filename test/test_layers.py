@@ -77,7 +77,7 @@ EVERYWHERE = {
     "Sequential(Conv2d(4, 6, 3, padding=1, bias=False), BatchNorm2d(6), ReLU(), MaxPool2d(3, 2, 1),"
     " Conv2d(6, 4, (2, 3), (2, 1), (1, 2), (1, 2), groups=2), AdaptiveAvgPool2d(1), Flatten(),"
     " Identity(), Linear(4, 3))": [IMAGES],
-    "Sequential(Conv1d(4, 8, 3, groups=4), SiLU(), AvgPool1d(2), BatchNorm1d(8))": [SIGNALS],
+    "Sequential(Conv1d(4, 8, 3, groups=4), SiLU(), AvgPool1d(2))": [SIGNALS],
     "Sequential(Embedding(5, 6, padding_idx=0), LayerNorm(6), GELU(), RMSNorm(6))": [TOKENS],
     "GRU(4, 3)": [STEPS],
     "LSTM(4, 3, batch_first=True)": [STEPS],
@@ -94,6 +94,7 @@ OPTIONS = {
     "AdaptiveAvgPool2d((None, 3))": [IMAGES],
     "AdaptiveMaxPool2d((3, 5))": [IMAGES.round()],
     "LayerNorm((4, 11), bias=False)": [SIGNALS],
+    "BatchNorm1d(4)": [SIGNALS],
     "BatchNorm1d(4, affine=False, track_running_stats=False).eval()": [SIGNALS[..., 0]],
     "GRU(4, 3, 2, bias=False, bidirectional=True)": [STEPS, normal(4, 2, 3)],
     "LSTM(4, 3, 2, dropout=1.0, bidirectional=True)": [STEPS[:, 0]],
@@ -163,6 +164,13 @@ def test_a_held_value_between_convolutions_keeps_its_order():
     del inner
     assert_close(ours(doubled) + doubled, theirs(expected * 2) + expected * 2)
     assert_close(doubled, expected * 2)
+
+
+def test_gradients_for_each_example():
+    ours, theirs = twins(lambda nn: nn.Sequential(nn.Conv2d(4, 2, 3, 2, 1), nn.MaxPool2d(2)))
+    grads = lg.vmap(lambda x: lg.grad(lambda model: model(x).sum())(ours))(lg.asarray(IMAGES))
+    theirs(torch.tensor(IMAGES[1])).sum().backward()
+    assert_close(grads["0.weight"][1], theirs[0].weight.grad)
 
 
 def test_max_pool_passes_nan_on():
