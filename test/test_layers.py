@@ -173,6 +173,27 @@ def test_gradients_for_each_example():
     assert_close(grads["0.weight"][1], theirs[0].weight.grad)
 
 
+def test_a_convolution_takes_a_run_time_length():
+    ours, theirs = twins(lambda nn: nn.Conv1d(4, 6, 3, 2, 1, groups=2))
+    length = lg.variable("length", 1, 11).bind(8)
+    expected = theirs(torch.tensor(SIGNALS[..., :8])).detach()
+    np.testing.assert_allclose(ours(lg.asarray(SIGNALS)[..., :length]), expected, atol=1e-5)
+
+
+def test_jit_sees_a_layer_appended():
+    run = lg.jit(model := nn.Sequential(nn.Identity()))
+    assert run(lg.asarray(-1.0)).item() == -1
+    model.append(nn.ReLU())
+    assert run(lg.asarray(-1.0)).item() == 0
+
+
+def test_nothing_is_loaded_into_a_packed_model():
+    model = nn.Sequential(nn.RMSNorm(2), nn.Linear(2, 2, bias=False)).pack()
+    with pytest.raises(ValueError, match=r"1\.weight: a packed weight"):
+        model.load_state_dict({"0.weight": np.zeros(2), "1.weight": np.zeros((2, 2))})
+    assert model[0].weight.tolist() == [1, 1]
+
+
 def test_max_pool_passes_nan_on():
     x = np.array([[1, math.nan, 3, 2, -math.inf, -math.inf]], np.float32)
     assert_close(functional.max_pool1d(lg.asarray(x), 2), torch.max_pool1d(torch.tensor(x), 2))

@@ -70,7 +70,7 @@ def _product(
 ) -> lg.Tensor:
     """Of `patches[*places, *taps, channels]` and `filters[outputs, *taps, channels / groups]`."""
     outputs, *kernel, channels = filters.shape
-    rows, taps, share = math.prod(places), math.prod(kernel), outputs // groups
+    taps, share = math.prod(kernel), outputs // groups
     matrices = filters.reshape(groups, share, taps * channels).mT
     if groups > 1 and channels == 1:  # each output has one input, which leaves no matrix
         columns = matrices.swapaxes(0, 1).contiguous()
@@ -78,9 +78,12 @@ def _product(
         return terms.sum(-3).astype(lg.result_type(patches, filters)).reshape(*places, outputs)
     if filters._packing is None:
         matrices = matrices.contiguous()
-    left = lg.moveaxis(patches.reshape(rows, taps, groups, channels), 2, 0)
-    product = lg.matmul(left.reshape(groups, rows, taps * channels), matrices, precision=precision)
-    return product.swapaxes(0, 1).reshape(*places, outputs)
+    # One matrix has the cheapest gradient, but no strides can merge a run-time length into it.
+    rows = (math.prod(places),) if all(isinstance(size, int) for size in places[1:]) else places
+    left = lg.moveaxis(patches.reshape(*rows, taps, groups, channels), -2, 0)
+    right = matrices[:, *[None] * (len(rows) - 1)]
+    product = lg.matmul(left.reshape(groups, *rows, taps * channels), right, precision=precision)
+    return lg.moveaxis(product, 0, -2).reshape(*places, outputs)
 
 
 def conv1d(

@@ -11,6 +11,7 @@ import lazygraph as lg
 from ..ir import dtypes
 from ..runtime.device import Device
 from ..tensor.jit import Watched
+from ..tensor.writing import writable
 
 
 class IncompatibleKeys(NamedTuple):
@@ -157,6 +158,8 @@ class Module(Watched):
         """
         own = self.state_dict()
         values = fitting("load_state_dict", own, state, strict)
+        for key in () if assign else values:
+            writable(f"load_state_dict: {key}", own[key])
         for slot in self._slots():
             if slot.key in values and assign:
                 setattr(slot.module, slot.name, values[slot.key])
@@ -196,13 +199,15 @@ def fitting(
 
 class ModuleList(Module):
     def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
+        for number, module in enumerate(modules):
+            self._add(str(number), module)
 
     def append(self, module: Module) -> Self:
         return self.extend([module])
 
     def extend(self, modules: Iterable[Module]) -> Self:
-        for number, module in enumerate(modules, len(self)):
+        Watched.version += 1  # a capture that went through the list is out of date
+        for number, module in enumerate(list(modules), len(self)):
             self._add(str(number), module)
         return self
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
+import numpy as np
+
 import lazygraph as lg
 
 from .common import Sizes, like, wide
 from .module import Module
 
 
-def _last_axes(name: str, x: lg.Tensor, normalized_shape: Sizes) -> tuple[int, ...]:
-    shape = (normalized_shape,) if isinstance(normalized_shape, int) else tuple(normalized_shape)
+def _last_axes(name: str, x: lg.Tensor, normalized_shape: Any) -> tuple[int, ...]:
+    shape = tuple(normalized_shape if np.iterable(normalized_shape) else [normalized_shape])
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"{name}: expected a shape that ends in {shape}, got {x.shape}")
     return tuple(range(-len(shape), 0))

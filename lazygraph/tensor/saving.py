@@ -66,6 +66,8 @@ def load(path: str | os.PathLike[str], device: Any = None) -> dict[str, Tensor]:
     """The tensors of a safetensors file, by name. Nothing in a file is ever executed."""
     import safetensors
 
+    if Path(path).expanduser().is_dir():
+        raise IsADirectoryError(f"load: expected a safetensors file, but {path} is a folder")
     try:
         with safetensors.safe_open(Path(path).expanduser(), "np") as file:
             return {
