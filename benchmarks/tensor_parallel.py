@@ -8,6 +8,7 @@ import json
 import os
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import safetensors.numpy
@@ -50,7 +51,9 @@ def compare(path, rounds):
     for _ in range(1 + rounds):  # the first compiles
         together.append(rates(shared, 1, own))
         alone.append(whole and rates(whole, distributed.size(), cores))
-        distributed.barrier()
+        everyone = WORLD.Ibarrier()
+        while not everyone.Test():
+            time.sleep(0.2)  # so long that the idle ranks do not disturb the threads
     if whole is None:
         return
     print("weights held:", *(f"{part / weight_bytes(whole):.1%}" for part in held))
