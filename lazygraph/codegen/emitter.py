@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -108,8 +107,8 @@ class Emitter(ABC):
         self.scratch = 0
 
     def reserve(self, nbytes: int) -> int:
-        """The offset of a fresh part of the kernel's scratch memory, aligned as its size is."""
-        offset = round_up(self.scratch, math.gcd(nbytes, 1024))
+        """The offset of a fresh part of the kernel's scratch memory, aligned about as its size is."""
+        offset = round_up(self.scratch, 1024 if nbytes >= 1024 else 128)
         self.scratch = offset + round_up(nbytes, 128)
         return offset
 

@@ -50,7 +50,6 @@ from .spread import (
 
 _ACCUMULATORS = 160  # that a thread can hold; a kernel with more gets twice the threads
 _REPLICATED = 64  # elements; a thread holds no more of a tile only to match a wider one
-SHORT_BYTES = 32
 _TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
 
 
@@ -223,8 +222,7 @@ class Layouts:
         if self.threads == 1:
             return self.vectorised(order)
         share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
-        is_short = minor.extent * itemsize <= SHORT_BYTES  # neighbours would share a sector anyway
-        run = min(self._run(minor, 1 if is_short else itemsize), max(share, 1))
+        run = min(self._run(minor, itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
 
     def _for_quads(self, axes: Axes, quads: Axis) -> Layout:

@@ -135,7 +135,7 @@ class _Lowering:
                 self.sweep(root)
             for tile in self.finished.pop(root, ()):
                 if tile in self.allocated:  # and not by a pipeline
-                    self.sweeper.release(tile)
+                    self.sweeper.release(self.allocated[tile])
 
     def loop(self, loop: Loop) -> None:
         sweeper = self.sweeper

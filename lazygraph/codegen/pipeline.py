@@ -99,16 +99,20 @@ class Pipeline:
     def _most_copies(self, tiles: Iterable[Value]) -> int:
         sweeper, whole = self.sweeper, self.sweeper.target.local_bytes
 
-        def nbytes(tiles: Iterable[Value | Cell]) -> int:
-            return sum(sweeper.arrange(tile, True).size * tile.dtype.itemsize for tile in tiles)
+        def nbytes(tile: Value | Cell) -> int:
+            return sweeper.arrange(tile, True).size * tile.dtype.itemsize
 
-        if not (each := nbytes(tiles)):
-            return 0
-        others = nbytes(sweeper.layouts.shared.difference(tiles))
-        used = max(others, sweeper.emitter.scratch) + _SPARE_BYTES
+        sizes = list(map(nbytes, tiles))
+        later = sweeper.layouts.shared.difference(tiles, sweeper.homes)
+        used = sweeper.emitter.scratch + sum(map(nbytes, later))
+
+        def fits(copies: int, room: int) -> bool:
+            taken = sweeper.spare.lacking(size * copies for size in sizes)
+            return used + taken + _SPARE_BYTES <= room
+
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
-        is_shared = not sweeper.layouts.is_alone and whole // 2 - used >= 2 * each
-        return min(_MOST_COPIES, ((whole // 2 if is_shared else whole) - used) // each)
+        room = whole // 2 if fits(2, whole // 2) and not sweeper.layouts.is_alone else whole
+        return next((n for n in range(_MOST_COPIES, 1, -1) if sizes and fits(n, room)), 0)
 
     def _accumulator(self, product: Product) -> Assign | None:
         """The assignment of `cell = dot(left, right, cell)`, if the loop does no more with it."""
@@ -163,6 +167,8 @@ class Pipeline:
         if self.loads:
             self.sweeper.group.await_copies(0)
             self.barriers.now()
+        for home in self.homes.values():
+            self.sweeper.release(home)
 
     def _issue(self, trip: Int, tiles: Iterable[Value]) -> None:
         sweeper, counter = self.sweeper, self.loop.counter

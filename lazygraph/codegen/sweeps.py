@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -42,6 +41,7 @@ from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, mach
 from .interior import Interior
 from .layout import Layouts
 from .prefetch import streams
+from .reuse import Spare
 from .spread import PANEL, Layout, Spread, held
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
@@ -143,7 +143,7 @@ class Sweeper:
         self._streams = streams(layouts.sweeps) if layouts.threads == 1 else {}
         self._names = itertools.count()
         self._private_bytes = 0
-        self._released: dict[int, list[Array]] = defaultdict(list)  # by bytes
+        self.spare = Spare()
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
             self.thread = self.name(emitter.thread(), layouts.threads)
@@ -307,16 +307,16 @@ class Sweeper:
     def allocate(self, tile: Value | Cell, copies: int = 1, private: bool = False) -> Home:
         space = Space.PRIVATE if private or tile not in self.layouts.shared else Space.LOCAL
         home = self.arrange(tile, space is Space.LOCAL)
-        spare = self._released[home.size * copies * tile.dtype.itemsize]
-        if space is Space.LOCAL and spare:
-            return replace(home, array=spare.pop())
-        return replace(home, array=self.array(space, tile.dtype, home.size * copies))
+        nbytes = home.size * copies * tile.dtype.itemsize
+        if space is Space.LOCAL and (array := self.spare.take(nbytes)):
+            return replace(home, array=array)
+        array = self.array(space, tile.dtype, home.size * copies)
+        if space is Space.LOCAL:
+            self.spare.sizes[array] = nbytes
+        return replace(home, array=array)
 
-    def release(self, tile: Value | Cell) -> None:
-        """A later tile of this size may have its local memory, with barriers as for any array."""
-        home = self.homes.get(tile)
-        if home and home.array.space is Space.LOCAL:
-            self._released[home.size * tile.dtype.itemsize].append(home.array)
+    def release(self, home: Home) -> None:
+        self.spare.free += [home.array] * (home.array.space is Space.LOCAL)
 
     def arrange(self, tile: Value | Cell, shared: bool) -> Home:
         """Where a tile's elements would lie, in an array that is yet to be allocated."""

@@ -54,7 +54,9 @@ def delta_chunk_terms(
     steps = lang.maximum(g[b, i, head, *channels].astype(lg.float32), _LEAST_G) / math.log(2)
     running, last = lang.cumsum(steps, i), lang.sum(steps, i)
     earlier = lang.take(running, i, j)
-    query, key = vectors(q) * scale, vectors(k)
+    key = vectors(k)
+    out.keys[b, head, i, depth] = key * lang.exp2(last - running)
+    grown = (key * lang.exp2(running)).astype(half)
     other = lang.take(key if channels else key.astype(half), i, j)
 
     def faded(rows: lang.Tile) -> lang.Tile:
@@ -64,13 +66,13 @@ def delta_chunk_terms(
             return lang.sum(rows * other * fade, depth)
         return lang.dot(rows.astype(half), other) * fade
 
-    out.scores[b, head, i, j - j.start] = faded(query)
+    lower = lang.where(j < i, faded(key) * beta[b, i, head], 0).astype(half)
+    query = vectors(q) * scale
     out.queries[b, head, i, depth] = query * lang.exp2(running)
-    out.keys[b, head, i, depth] = key * lang.exp2(last - running)
+    out.scores[b, head, i, j - j.start] = faded(query)
     out.decay[b, head, i.start // size, *channels] = lang.exp2(last)
 
     # Forward substitution, in blocks that double: a series would lose accuracy on repeated tokens.
-    lower = lang.where(j < i, faded(key) * beta[b, i, head], 0).astype(half)
     inverse = lang.carry(lang.where(m - i == 0, 1.0, 0.0))
     for level in lang.range((size - 1).bit_length()):
         row, column = ((at - at.start).astype(lg.int32) >> level.astype(lg.int32) for at in (i, j))
@@ -79,7 +81,7 @@ def delta_chunk_terms(
         inverse.set(lang.dot((-below).astype(half), lang.take(blocks, m, j), inverse))
     solve = (inverse * beta[b, i, head]).astype(half)
     out.solve[b, head, m, i - i.start] = solve
-    out.w[b, head, m, depth] = -lang.dot(solve, (key * lang.exp2(running)).astype(half))
+    out.w[b, head, m, depth] = -lang.dot(solve, grown)
     if out.values is not None:
         columns = lang.span(v.shape[3])
         out.values[b, i, head, columns] = v[b, i, head, columns]

@@ -6,7 +6,7 @@ What a frame does to the state depends on its tokens only through two small matr
 
 So there are three phases: these summaries, for all frames in parallel; a scan, with one step for
 each frame; and the outputs, again in parallel. The denominator's state z obeys the same rule with
-one column of ones for V, so the first two kernels serve it too.
+one column of ones for V, so the first two kernels take it as a second *part*, beside M.
 """
 
 from __future__ import annotations
@@ -75,6 +75,22 @@ class _Blocks(NamedTuple):
         return _Blocks(rows, tokens, max(tiles.delta_columns, 16), depth, rows, columns)
 
 
+class _Summary(NamedTuple):
+    """Of one part. Each is `[batch, frames, heads, dk, columns]`."""
+
+    erase: Any
+    write: Any
+
+
+class _Part(NamedTuple):
+    """`history` gets the state that each frame reads, plus any `other` direction's."""
+
+    summary: _Summary
+    history: Any
+    other: Any
+    state: Any
+
+
 def _vectors(
     source: Any, features: FrameFeatures | None, at: tuple[lang.Index, ...], dtype: DType
 ) -> tuple[lang.Tile, lang.Tile]:
@@ -92,8 +108,7 @@ def _vectors(
 
 @lg.kernel
 def frame_summaries(
-    erase: Any,
-    write: Any,
+    summaries: list[_Summary],
     k: Any,
     v: Any,
     beta: Any,
@@ -101,44 +116,48 @@ def frame_summaries(
     precision: _Precision,
     blocks: _Blocks,
 ) -> None:
-    """A task sums a block of rows over one frame. Without `v`, these are the denominator's."""
+    """A task sums a block of rows over one frame."""
     (batch, frames, size, heads, dk), wide = k.shape, precision.wide
     b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
-    rows, depth, columns = lang.tile(dk, blocks.rows), lang.span(dk), lang.span(write.shape[4])
-    erased = lang.carry(0, rows, depth, dtype=wide)
-    written = lang.carry(0, rows, columns, dtype=wide)
+    rows, depth = lang.tile(dk, blocks.rows), lang.span(dk)
+    columns = [lang.span(summary.write.shape[4]) for summary in summaries]
+    sums = [[lang.carry(0, rows, axis, dtype=wide) for axis in (depth, own)] for own in columns]
     for tokens in lang.tiles(size, block=blocks.tokens):
-        rotated, plain = _vectors(k, features, (b, frame, tokens, head, depth), wide)
-        keys = plain if v is None else rotated
-        weighted = keys * beta[b, frame, tokens, head].astype(wide)
-        own = lang.take(weighted.astype(precision.operand), depth, rows)
-        erased.set(precision.dot(own, keys, erased))
-        ones = lang.where(tokens + columns >= 0, 1.0, 0.0)
-        values = ones if v is None else v[b, frame, tokens, head, columns]
-        written.set(precision.dot(own, values, written))
-    erase[b, frame, head, rows, depth] = erased
-    write[b, frame, head, rows, columns] = written
+        both = _vectors(k, features, (b, frame, tokens, head, depth), wide)
+        ones = lang.where(tokens + columns[-1] >= 0, 1.0, 0.0)
+        values = v[b, frame, tokens, head, columns[0]], ones
+        gate = beta[b, frame, tokens, head].astype(wide)
+        weighted = [(keys * gate).astype(precision.operand) for keys in both]
+        for keys, left, value, (erased, written) in zip(both, weighted, values, sums):
+            own = lang.take(left, depth, rows)
+            erased.set(precision.dot(own, keys, erased))
+            written.set(precision.dot(own, value, written))
+    for (erase, write), own, (erased, written) in zip(summaries, columns, sums):
+        erase[b, frame, head, rows, depth] = erased
+        write[b, frame, head, rows, own] = written
 
 
 @lg.kernel
 def frame_scan(
-    history: Any,
-    other: Any,
-    state: Any,
-    erase: Any,
-    write: Any,
-    g: Any,
-    reverse: bool,
-    precision: _Precision,
-    blocks: _Blocks,
+    parts: list[_Part], g: Any, reverse: bool, precision: _Precision, blocks: _Blocks
 ) -> None:
-    """The state's columns are independent, so a task keeps a block of them for all the frames.
+    """The state's columns are independent, so a task keeps a block of them for all the frames."""
+    batch, _, heads, _, dv = parts[0].history.shape
+    which, b, head = lang.task(len(parts)), lang.task(batch), lang.task(heads)
+    columns = lang.tile(dv, blocks.state_columns)
+    with lang.when(which < 1):
+        _scan_columns(parts[0], g, (b, head, columns), reverse, precision, blocks)
+    for z in parts[1:]:
+        with lang.when((which > 0) & (columns.start < 1)):
+            _scan_columns(z, g, (b, head, lang.span(1)), reverse, precision, blocks)
 
-    `history` gets the state that each frame reads, plus the `other` direction's if there is one.
-    """
-    (batch, frames, heads, dk, dv), wide = write.shape, precision.wide
-    b, head = lang.task(batch), lang.task(heads)
-    rows, columns = lang.span(dk), lang.tile(dv, blocks.state_columns)
+
+def _scan_columns(
+    part: _Part, g: Any, own: tuple[Any, ...], reverse: bool, precision: _Precision, blocks: _Blocks
+) -> None:
+    ((erase, write), history, other, state), (b, head, columns) = part, own
+    (_, frames, _, dk, _), wide = write.shape, precision.wide
+    rows = lang.span(dk)
     initial = 0 if state is None else state[b, head, rows, columns]
     memory = lang.carry(initial, rows, columns, dtype=wide)
 
@@ -153,8 +172,8 @@ def frame_scan(
         # In blocks, since all of `erase` may not fit in local memory.
         erased, held = lang.carry(0, rows, columns, dtype=wide), memory.astype(precision.operand)
         for depth in lang.tiles(dk, block=blocks.depth):
-            part = lang.take(held, rows, depth)
-            erased.set(precision.dot(erase[b, frame, head, rows, depth], part, erased))
+            some = lang.take(held, rows, depth)
+            erased.set(precision.dot(erase[b, frame, head, rows, depth], some, erased))
         memory.set((memory - erased) * gate + write[at])
         if not reverse:
             record(*at)
@@ -197,32 +216,35 @@ class _Scan(NamedTuple):
     reverse: bool
 
 
-def _history(
+def _histories(
     k: lg.Tensor,
-    v: lg.Tensor | None,
-    state: lg.Tensor | None,
+    v: lg.Tensor,
+    states: list[lg.Tensor | None],
     scans: list[_Scan],
     features: FrameFeatures | None,
     precision: _Precision,
-) -> lg.Tensor:
-    """The M that each frame's queries read, or without `v` the z."""
-    (batch, frames, _, heads, dk), dv = k.shape, 1 if v is None else v.shape[4]
-    blocks = _Blocks.of(k, precision)
+) -> list[Any]:
+    """The M that each frame's queries read, and the z if `states` has a place for one."""
+    (batch, frames, _, heads, dk), widths = k.shape, [v.shape[4], 1][: len(states)]
+    blocks, wide = _Blocks.of(k, precision), precision.wide
 
     def matrices(columns: int, dtype: DType) -> lg.Tensor:
         return lg.empty((batch, frames, heads, dk, columns), dtype, k.device)
 
-    history: Any = None
+    histories: list[Any] = [None, None]
     for scan in scans:
-        if history is None or scan.beta is not scans[0].beta:
-            erase, write = matrices(dk, precision.operand), matrices(dv, precision.wide)
-            frame_summaries(erase, write, k, v, scan.beta, features, precision, blocks)
+        if scan is scans[0] or scan.beta is not scans[0].beta:
+            summaries = [
+                _Summary(matrices(dk, precision.operand), matrices(n, wide)) for n in widths
+            ]
+            frame_summaries(summaries, k, v, scan.beta, features, precision, blocks)
         # Only what a product reads next is rounded; a sum still to be added to is not.
-        is_operand = v is not None and scan is scans[-1]
-        other, history = history, matrices(dv, precision.operand if is_operand else precision.wide)
-        held = None if scan.reverse else state
-        frame_scan(history, other, held, erase, write, scan.g, scan.reverse, precision, blocks)
-    return history
+        kinds = precision.operand if scan is scans[-1] else wide, wide
+        others, histories = histories, list(map(matrices, widths, kinds))
+        held = [None if scan.reverse else state for state in states]
+        parts = list(map(_Part, summaries, histories, others, held))
+        frame_scan(parts, scan.g, scan.reverse, precision, blocks)
+    return histories
 
 
 def _check_choice(label: str, given: Any, *choices: Any) -> None:
@@ -324,8 +346,7 @@ def frame_delta_rule(
 
     scans = [scan for way, scan in both.items() if direction in (way, "both")]
     q_features, k_features = features or (None, None)
-    m = _history(k, v, m_state, scans, k_features, rounding)
-    z = _history(k, None, z_state, scans, k_features, rounding) if has_z else None
+    m, z, *_ = *_histories(k, v, [m_state, z_state][: 1 + has_z], scans, k_features, rounding), None
     out = lg.empty(v.shape, dtype, v.device)
     denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
     frame_outputs(out, denominator, q, m, z, q_features, rounding, _Blocks.of(q, rounding))

@@ -80,7 +80,10 @@ class _Fuser:
         self.expiry: list[float] = []  # the first write that changes what it would read if inlined
         self.cost: list[float] = []
         self.level: list[int] = []  # the most products and custom kernels on a path to it
+        self.maps_products: list[bool] = []  # or given data, element by element
         for number, node in enumerate(graph):
+            maps = node.op in (Op.MATH, Op.VIEW) and all(self.maps_products[s] for s in node.src)
+            self.maps_products.append(maps or node.op is Op.MATMUL or not node.src)
             epoch = (
                 number if node.op in EFFECTS else max((self.epoch[s] for s in node.src), default=-1)
             )
@@ -166,6 +169,10 @@ class _Fuser:
             return True
         if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
             return False
+        is_rounded = any(self.graph[kernel].op is Op.ENCODE for kernel in kernels)
+        is_epilogue = self.level[number] and self.maps_products[number]
+        if is_rounded and is_epilogue and node.device.target.threads > 1:
+            return False  # a product in tasks as wide as a block would have too few of them
         if node.op in (Op.REDUCE, Op.MATMUL):
             (kernel, use), loops = next(iter(demand.uses.items()))
             nested = not loops.isdisjoint(leaves(use.position))
@@ -207,8 +214,6 @@ class _Fuser:
         if node.op is Op.MATMUL:
             if self.level[number] < self.level[kernel]:
                 return False  # it can run sooner on its own, beside its siblings
-            if self.graph[kernel].op is Op.ENCODE and node.device.target.threads > 1:
-                return False  # tasks as wide as a block would be too few
             admitted = (
                 rows == len(state.domain) and state.rows is None and state.products < _MAX_PRODUCTS
             )
