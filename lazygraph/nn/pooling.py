@@ -166,37 +166,36 @@ def avg_pool2d(
 
 
 def _adaptive(name: str, x: lg.Tensor, rank: int, output_size: Any, averages: bool) -> lg.Tensor:
-    """Output `i` of `n` covers from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
     _check(name, x, rank)
     if isinstance(output_size, Sequence) and len(output_size) == rank:
-        output_size = [
-            old if new is None else new for old, new in zip(x.shape[-rank:], output_size)
-        ]
+        pairs = zip(x.shape[-rank:], output_size)
+        output_size = [old if new is None else new for old, new in pairs]
     counts = per_axis(name, "output_size", output_size, rank)
     result = wide(x) if averages else x
     for axis, count in reversed(list(enumerate(counts, x.ndim - rank))):
-        length = x.shape[axis]
-        if length % count == 0:
-            parts = result.reshape(
-                *x.shape[:axis], count, length // count, *result.shape[axis + 1 :]
-            )
-            result = parts.mean(axis + 1) if averages else _max_along(parts, axis + 1)
-            continue
-        ends = np.arange(count + 1)[:, None] * length
-        starts, stops = ends[:-1] // count, ceil_div(ends[1:], count)
-        positions = starts + np.arange((stops - starts).max())
-        parts = lg.take(
-            result, lg.asarray(np.minimum(positions, stops - 1).ravel(), device=x.device), axis=axis
-        )
-        parts = parts.reshape(*x.shape[:axis], *positions.shape, *result.shape[axis + 1 :])
-        if averages:  # a short part repeats its last element
-            inside = lg.asarray(positions < stops, device=x.device)[
-                ..., *[None] * (x.ndim - 1 - axis)
-            ]
-            result = lg.where(inside, parts, 0).sum(axis + 1) / inside.sum(1).astype(parts.dtype)
-        else:
+        parts, is_own = _parts(result, axis, count)
+        if not averages:
             result = _max_along(parts, axis + 1)
+        elif is_own is None:
+            result = parts.mean(axis + 1)
+        else:
+            result = lg.where(is_own, parts, 0).sum(axis + 1) / is_own.sum(1).astype(parts.dtype)
     return like(result, x) if averages else result
+
+
+def _parts(x: lg.Tensor, axis: int, count: int) -> tuple[lg.Tensor, lg.Tensor | None]:
+    """Make two axes of one: part `i` is what the `i`th of `count` equal shares touches.
+
+    A short part repeats its last element. If there may be any, a mask tells which are not repeats.
+    """
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if length % count == 0:
+        return x.reshape(*before, count, length // count, *after), None
+    ends = np.arange(count + 1)[:, None] * length
+    starts, stops = ends[:-1] // count, ceil_div(ends[1:], count)
+    positions = starts + np.arange((stops - starts).max())
+    is_own = lg.asarray(positions < stops, device=x.device)
+    return x[along(axis, np.minimum(positions, stops - 1))], is_own[..., *[None] * len(after)]
 
 
 def adaptive_avg_pool1d(x: lg.Tensor, output_size: Sizes) -> lg.Tensor:

@@ -14,8 +14,7 @@ from ..lang.values import Tile
 from ..nn.common import wide
 from ..nn.module import Module, fitting
 from ..tensor.jit import Watched
-
-_BLOCK = 2048
+from ..tensor.writing import writable
 
 
 def named_tensors(
@@ -38,15 +37,14 @@ def named_tensors(
 
 
 @lg.kernel
-def update(parameter: Any, grad: Any, state: Any, factors: Any, rule: Callable[..., Any]) -> None:
+def update(parameter: Any, grad: Any, state: Any, factors: Any, rule: Any, block: int) -> None:
     """One pass over a parameter and all of its state, where tensor code would make one for each."""
-    at, dtype = lang.tile(parameter.shape[0], _BLOCK), dtypes.accumulator(parameter.dtype)
+    at, dtype = lang.tile(parameter.shape[0], block), dtypes.accumulator(parameter.dtype)
     value, slope = parameter[at].astype(dtype), grad[at].astype(dtype)
     scalars = (factor[()].astype(dtype) for factor in factors)
-    for part, new in zip(
-        [parameter, *state], rule(value, slope, [part[at] for part in state], *scalars)
-    ):
-        part[at] = new
+    results = rule(value, slope, [part[at] for part in state], *scalars)
+    for part, result in zip([parameter, *state], results):
+        part[at] = result
 
 
 class Optimizer(Watched):
@@ -112,12 +110,14 @@ class Optimizer(Watched):
         if new := [key for key in parameters if key not in self.state]:
             raise ValueError(f"{name}: {new[0]} was added after the optimiser was made")
         given = fitting(name, parameters, given, strict=False)
+        for key, parameter in parameters.items():
+            writable(f"{name}: {key}", parameter)
         self._steps += 1
-        factors = self.factors()
+        factors, block = self.factors(), self.device.target.tiles.map
         for key, parameter in parameters.items():
             flat = parameter.reshape(-1)
             state = [part.reshape(-1) for part in self.state[key].values()]
-            update(flat, given[key].reshape(-1), state, factors, self.update)
+            update(flat, given[key].reshape(-1), state, factors, self.update, block)
             parameter.assign(flat.reshape(parameter.shape))  # nothing, unless `flat` is a copy
         # Or else, outside `jit`, every step would stay in the graph until a result was read.
         lg.realize(*parameters.values(), *self.state_dict().values())
