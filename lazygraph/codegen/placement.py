@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..ir.integers import is_linear, terms
+from ..ir.integers import is_linear, stride, terms
 from ..ir.scalar import COSTLY, Math
 from ..lang.program import (
     Apply,
@@ -100,7 +100,8 @@ def _joins(root: Instruction, run: list[Instruction], sweeps: dict[Instruction, 
     if isinstance(first, Dot):
         if isinstance(root, Store):
             loads = (load for other in run for load in sweeps[other].loads)
-            return all(load.parameter is not root.parameter for load in loads)
+            transposes = stride(root.address, first.axes[0]) == 1  # which takes whole squares
+            return not transposes and all(load.parameter is not root.parameter for load in loads)
         return isinstance(root, Apply | Assign)
     return (
         all(isinstance(sweep, Apply | Load | Assign | Reduce) for sweep in (first, root))

@@ -153,8 +153,8 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if (wide := target.tiles.matmul_wide) and rows and not (half or packed):
         # Copying a narrow panel of long rows would wait for each row's lines in turn.
         sizes = dict(zip(rows + columns, wide))
-        tasks = _count([(v, size, sizes.get(v, 1)) for v, size in formula.domain])
-        is_large = tasks > target.tiles.tasks and columns[0].greatest >= 2 * width
+        count = _count([(v, size, sizes.get(v, 1)) for v, size in formula.domain])
+        is_large = count > target.tiles.tasks and columns[0].greatest >= 2 * width
         if is_large and all(stride(read.index, columns[0]) == 1 for read in formula.reads[second]):
             height, width, depth = wide
     if target.threads > 1 and len(products) > 1:
