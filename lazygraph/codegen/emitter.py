@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -222,6 +222,10 @@ class Emitter(ABC):
     @abstractmethod
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
         """The loop over the tasks that fall to this worker."""
+
+    def first_time(self) -> AbstractContextManager[None]:
+        """A block that a worker may skip when it is back for more tasks, as local memory lasts."""
+        return nullcontext()
 
     @abstractmethod
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]: ...

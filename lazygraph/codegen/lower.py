@@ -102,7 +102,8 @@ class _Lowering:
     def once(self, body: list[Instruction]) -> None:
         sweeper = self.sweeper
         if not isinstance(self.emitter, GroupEmitter):
-            self.block(body)
+            with self.emitter.first_time():
+                self.block(body)
             return
         for part in body:
             assert isinstance(part, Loop)  # over the tasks of another kernel

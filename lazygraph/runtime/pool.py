@@ -31,7 +31,7 @@ class Pool:
         machine = Machine.host()
         library = load_native(machine, pool_source(machine.triple), "run", "serve")
         self._run = _RUN(library["run"])
-        state = np.zeros((len(FIELDS), FIELD_WORDS), np.int64)
+        state = np.zeros((len(FIELDS) + threads, FIELD_WORDS), np.int64)
         self._fields, self._address = dict(zip(FIELDS, state)), state.ctypes.data
         self._fields["threads"][0] = self._threads = threads
         self._scratch_bytes, self._core = -1, -1

@@ -1,9 +1,11 @@
 """The machine code of the CPU's thread pool, which runs a whole table without Python.
 
-The tasks of all rows are numbered in one sequence. A thread claims some by advancing `ticket`, and
-adds them to `done` when it has run them. A row that waits starts when `done` has reached its first
-number. So threads wait for work and never for each other: one that is descheduled holds up nothing
-but the tasks that it has claimed.
+All tasks are numbered in one sequence. Those of a *phase*, a row that waits and the next ones that
+do not, are divided into a share for each thread, so that each streams through memory of its own.
+A thread claims tasks by advancing a share's ticket, its own first and then the others', and adds
+them to `done` when it has run them. A phase starts when `done` has reached its first number. So
+threads wait for work and never for each other: one that is descheduled holds up nothing but the
+tasks that it has claimed.
 """
 
 from __future__ import annotations
@@ -14,11 +16,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from .device import HEADER
+from .device import HEADER, Launch
 
 # The pool's state is an array of words, with a cache line or more for each field.
+# After these comes a ticket for each thread.
 FIELDS = (
-    "epoch", "open", "active", "sleepers", "ticket", "done", "table", "rows", "errors",
+    "epoch", "open", "active", "sleepers", "start", "done", "table", "rows", "errors",
     "scratch", "scratch_bytes", "threads", "started", "mutex", "condition",
 )  # fmt: skip
 FIELD_WORDS = 16
@@ -26,7 +29,7 @@ _SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 20_000
 
 WORD, INT, POINTER, VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
-_KERNEL = ir.FunctionType(VOID, [WORD, WORD, POINTER, POINTER, POINTER])
+_KERNEL = ir.FunctionType(VOID, [WORD, WORD, POINTER, POINTER, POINTER, WORD])
 
 
 class _Function(ir.IRBuilder):
@@ -56,6 +59,12 @@ class _Function(ir.IRBuilder):
             slot = self.alloca(WORD)
         self.store(initial, slot)
         return slot
+
+    def choose(self, relation: str, a: Any, b: Any) -> Any:
+        return self.select(self.icmp_signed(relation, a, b), a, b)
+
+    def increase(self, variable: Any, amount: Any) -> None:
+        self.store(self.add(self.load(variable), amount), variable)
 
     def extern(self, name: str, *arguments: Any, result: ir.Type = INT) -> None:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -94,34 +103,84 @@ class _Function(ir.IRBuilder):
         self.extern("pthread_mutex_unlock", self.field("mutex"))
 
 
+class _Cursor:
+    """A row of the table: its number, its address, and the number of its first task."""
+
+    def __init__(self, f: _Function, *initial: Any) -> None:
+        self.f, self.variables = f, [f.variable(value) for value in initial]
+
+    def values(self) -> list[Any]:
+        return [self.f.load(variable) for variable in self.variables]
+
+    def word(self, at: int) -> Any:
+        return self.f.word(self.f.inttoptr(self.values()[1], POINTER), at)
+
+    def header(self, name: str) -> Any:
+        return self.f.load(self.word(Launch._fields.index(name)), typ=WORD)
+
+    def stop(self) -> Any:
+        return self.f.add(self.values()[2], self.header("tasks"))
+
+    def advance(self) -> None:
+        nbytes = self.f.mul(self.f.add(self.header("words"), WORD(HEADER)), WORD(8))
+        for variable, step in zip(self.variables, [WORD(1), nbytes, self.header("tasks")]):
+            self.f.increase(variable, step)
+
+
+def _run_share(f: _Function, row: _Cursor, ticket: Any, low: Any, high: Any, previous: Any) -> None:
+    """Claim and run what is left of tasks `low` to `high`. `previous` is the last row that ran."""
+    scratch = f.add(f.read("scratch"), f.mul(f.arguments[0], f.read("scratch_bytes")))
+    seen, ran = f.variable(WORD(0)), f.variable(WORD(0))
+
+    def unclaimed() -> Any:
+        f.store(f.load_atomic(ticket, "seq_cst", 8, typ=WORD), seen)
+        return f.choose(">", f.load(seen), low)
+
+    with f.while_(unclaimed, "<", high) as task:
+        with f.while_(row.stop, "<=", task):
+            row.advance()
+        # Long runs at first, and short ones to finish level.
+        end = f.choose("<", f.sdiv(f.add(f.add(task, high), WORD(1)), WORD(2)), row.stop())
+        with f.if_then(f.extract_value(f.cmpxchg(ticket, f.load(seen), end, "seq_cst"), 1)):
+            number, _, first = row.values()
+            error = f.gep(f.inttoptr(f.read("errors"), POINTER), [number], source_etype=INT)
+            arguments = [f.sub(task, first), f.sub(end, first), row.word(HEADER)]
+            arguments += [f.inttoptr(scratch, POINTER), error, f.sub(number, f.load(previous))]
+            f.call(f.inttoptr(row.header("entry"), _KERNEL.as_pointer()), arguments)
+            f.store(number, previous)
+            f.increase(ran, f.sub(end, task))
+    with f.if_then(f.icmp_signed(">", f.load(ran), WORD(0))):
+        f.change("add", "done", f.load(ran))
+
+
 def _work(module: ir.Module) -> ir.Function:
-    """`work(state, thread)`: run tasks until none is left. Gives the number that there were."""
+    """`work(state, thread)`: run tasks until none is left. Gives the number after the last."""
     f = _Function(module, "work", WORD, WORD)
-    scratch = f.inttoptr(
-        f.add(f.read("scratch"), f.mul(f.arguments[0], f.read("scratch_bytes"))), POINTER
-    )
-    table, errors = (f.inttoptr(f.read(name), POINTER) for name in ("table", "errors"))
-    shares = f.mul(f.read("threads"), WORD(2))
-    index, at, start, gate = (f.variable(WORD(0)) for _ in range(4))
-    with f.while_(lambda: f.load(index), "<", f.read("rows")) as number:
-        row, first = f.word(table, f.load(at)), f.load(start)
-        entry, tasks, waits, words = (f.load(f.word(row, n), typ=WORD) for n in range(HEADER))
-        f.store(f.select(f.icmp_signed("!=", waits, WORD(0)), first, f.load(gate)), gate)
-        stop = f.add(first, tasks)
-        with f.while_(lambda: f.read("ticket"), "<", stop) as ticket:
-            f.wait_while("done", "<", f.load(gate))
-            # Long runs at first, which stream through memory, and short ones to finish level.
-            count = f.add(f.sdiv(f.sub(f.sub(stop, ticket), WORD(1)), shares), WORD(1))
-            claim = f.cmpxchg(f.field("ticket"), ticket, f.add(ticket, count), "seq_cst")
-            with f.if_then(f.extract_value(claim, 1)):
-                task, error = f.sub(ticket, first), f.gep(errors, [number], source_etype=INT)
-                arguments = [task, f.add(task, count), f.word(row, HEADER), scratch, error]
-                f.call(f.inttoptr(entry, _KERNEL.as_pointer()), arguments)
-                f.change("add", "done", count)
-        f.store(stop, start)
-        f.store(f.add(f.load(at), f.add(words, WORD(HEADER))), at)
-        f.store(f.add(number, WORD(1)), index)
-    f.ret(f.load(start))
+    threads, rows, previous = f.read("threads"), f.read("rows"), f.variable(WORD(-1))
+    row = _Cursor(f, WORD(0), f.read("table"), f.read("start"))
+
+    def waits() -> Any:
+        found = f.variable(WORD(1))
+        with f.if_then(f.icmp_signed("<", row.values()[0], rows)):
+            f.store(row.header("waits"), found)
+        return f.load(found)
+
+    with f.while_(lambda: row.values()[0], "<", rows):
+        head = row.values()
+        row.advance()
+        with f.while_(waits, "==", WORD(0)):
+            row.advance()
+        first, stop, turn = head[2], row.values()[2], f.variable(WORD(0))
+        f.wait_while("done", "<", first)
+        with f.while_(lambda: f.load(turn), "<", threads) as taken:
+            owner = f.urem(f.add(f.arguments[0], taken), threads)
+            later = (f.sub(threads, n) for n in (owner, f.add(owner, WORD(1))))
+            low, high = (f.sub(stop, f.udiv(f.mul(f.sub(stop, first), n), threads)) for n in later)
+            ticket = f.word(f.state, f.mul(f.add(owner, WORD(len(FIELDS))), WORD(FIELD_WORDS)))
+            _run_share(f, _Cursor(f, *head), ticket, low, high, previous)
+            is_over = f.icmp_signed(">=", f.read("done"), stop)
+            f.increase(turn, f.select(is_over, threads, WORD(1)))
+    f.ret(row.values()[2])
     return f.function
 
 
@@ -129,7 +188,7 @@ def _run(module: ir.Module, work: ir.Function) -> None:
     """`run(state, table, rows, errors, share)`: the caller works too, and alone unless `share`."""
     f = _Function(module, "run", VOID, WORD, WORD, WORD, WORD)
     for name, value in zip(
-        ("table", "rows", "errors", "ticket", "done"), [*f.arguments[:3], WORD(0), WORD(0)]
+        ("table", "rows", "errors", "start"), [*f.arguments[:3], f.read("done")]
     ):
         f.store(value, f.field(name))
     with f.if_then(f.icmp_signed("!=", f.arguments[3], WORD(0))):

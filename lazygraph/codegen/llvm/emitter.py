@@ -1,6 +1,8 @@
 """Machine instructions as LLVM IR. A kernel runs a range of tasks:
 
-void kernel(i64 first, i64 last, ptr record, ptr scratch, ptr error)
+void kernel(i64 first, i64 last, ptr record, ptr scratch, ptr error, i64 fresh)
+
+`fresh` is zero if the worker's last call was for the same row of the table, and left this scratch.
 """
 
 from __future__ import annotations
@@ -265,7 +267,7 @@ class LLVMEmitter(Emitter):
 
     def allocate(self, space: Space, dtype: DType, count: int) -> Array:
         nbytes = count * dtype.itemsize
-        if nbytes <= _STACK_BYTES:
+        if nbytes <= _STACK_BYTES and space is Space.PRIVATE:
             text = f"alloca [{count} x {_element(dtype)}], align {_LINE}"
         else:
             text = f"getelementptr i8, ptr %scratch, i64 {self.reserve(nbytes)}"
@@ -379,6 +381,9 @@ class LLVMEmitter(Emitter):
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
         return self._counting(*(Register(self, name, int64, 1) for name in ("%first", "%last")))
 
+    def first_time(self) -> AbstractContextManager[None]:
+        return self.when(Register(self, "%fresh", int64, 1) != 0)
+
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
         return self._counting(self.constant(0, count.dtype), count)
 
@@ -394,6 +399,7 @@ class LLVMEmitter(Emitter):
 
     def finish(self, name: str, threads: int) -> Code:
         parameters = "i64 %first, i64 %last, ptr noalias %record, ptr noalias %scratch, ptr %error"
+        parameters += ", i64 %fresh"
         header = f'define void @{ENTRY}({parameters}) nounwind "min-legal-vector-width"="512" {{'
         lines = [
             f"; {name}",
