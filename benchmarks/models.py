@@ -203,7 +203,7 @@ def median_seconds(engines, rounds, turn=0.15):
             end = time.perf_counter() + turn
             while (began := time.perf_counter()) < end:
                 result = engine()
-                result[(0,) * result.ndim].item()
+                result[*[slice(1)] * result.ndim, ...].item()
                 own.append(time.perf_counter() - began)
     return list(map(statistics.median, times))
 
