@@ -32,7 +32,8 @@ def check_gradient(function, *arrays, tolerance=1e-6, wrap=lg.jit):
         return weighed(function(*tensors))
 
     compiled = wrap(scalar)
-    expected = differences(lambda *moved: compiled(*map(lg.asarray, moved)), arrays)
+    with lg.configure(device="cpu"):  # whose kernels are the quickest to compile
+        expected = differences(lambda *moved: compiled(*map(lg.asarray, moved)), arrays)
     found = lg.grad(scalar, range(len(arrays)))(*map(lg.asarray, arrays))
     lg.realize(*found)
     for gradient, wanted in zip(found, expected):
