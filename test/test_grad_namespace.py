@@ -95,7 +95,7 @@ WITHOUT_GRADIENT = """
     bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
     arange empty empty_like eye ones ones_like zeros zeros_like
     broadcast_shapes can_cast finfo iinfo isdtype result_type __array_namespace_info__
-    autotune best_device configure get_device jit kernel plan profile realize variable
+    autotune best_device configure get_device jit kernel load plan profile realize save variable
     checkpoint custom_gradient grad stop_gradient value_and_grad vmap
 """
 # These take their elements through the host, so `grad` refuses them.

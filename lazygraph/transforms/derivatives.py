@@ -70,7 +70,7 @@ MATH: dict[Math, list[Callable[..., Tensor]]] = {
         lambda g, y, test, a, b: where(test, g, 0),
         lambda g, y, test, a, b: where(test, 0, g),
     ],
-    Math.FMA: [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, y, *rest: g],
+    Math.FMA: [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, y, a, b, c: g],
     Math.CAST: [lambda g, y, x: g.astype(x.dtype)],
 }
 
