@@ -130,3 +130,11 @@ def test_arm64_code_compiles():
     for kernel in kernels:
         image = device.machine.compile(kernel.source)
         assert (image[:4], image[18]) == (b"\x7fELF", 183)  # the machine number of AArch64
+
+
+@pytest.mark.parametrize("depth", [48, 64])
+def test_a_transposed_operand_is_never_gathered(depth):
+    """A depth as long as a panel is wide once passed for the panel's columns."""
+    q, k = (lg.empty((3, 128, depth), device=open_device("cpu")) for _ in range(2))
+    (kernel,) = lg.plan(q @ k.mT).kernels
+    assert "gather" not in kernel.source

@@ -162,11 +162,12 @@ class _Chooser(Rewriter):
         load = plain_load(value)
         if load is None:
             return False
-        steps = [(a.greatest + 1, s) for a, s in integers.terms(at_start(load.address)).items()]
-        if (columns.extent, 1) not in steps:
+        lane = integers.Variable("lane", 0, columns.extent - 1)
+        address = integers.substitute(load.address, {columns: columns.start + lane.expr}.get)
+        steps = integers.terms(at_start(address))
+        if steps.get(lane) != 1:
             return False
-        packed = any(step == self.target.panel for _, step in steps)
-        return packed or rows.extent <= self.target.block[0]
+        return self.target.panel in steps.values() or rows.extent <= self.target.block[0]
 
     def _as_sum(self, dot: Dot) -> Value:
         factors = tuple(self._cast(value, dot.dtype) for value in (dot.left, dot.right))
