@@ -94,8 +94,8 @@ class Layouts:
             read = ((tile, root) for root, sweep in sweeps.items() for tile in sweep.kept)
             self.shared = {tile for tile, root in read if not self._matches(tile, root)}
             for tile, takes in taken.items():
-                layout = self.of_tile.get(tile)
-                if layout and not all(_stays(take, layout[take.along].run) for take in takes):
+                own = self.of_tile.get(tile)
+                if own and not all(_stays(take, own[take.along].run) for take in takes):
                     self.shared.add(tile)
 
     def _visit(self, layout: Layout) -> None:

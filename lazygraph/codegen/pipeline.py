@@ -68,15 +68,16 @@ class Pipeline:
         }
 
     def _others(self) -> dict[Value, Load]:
-        layouts, found = self.sweeper.layouts, {}
-        for load in self.loop.body:
-            is_plain = not load.axes or load not in layouts.sweeps
-            if isinstance(load, Load) and is_plain and load not in self.loads.values():
+        layouts = self.sweeper.layouts
+        found: dict[Value, Load] = {}
+        for load in (each for each in self.loop.body if isinstance(each, Load)):
+            is_in_registers = load.axes and load in layouts.sweeps
+            if not is_in_registers and load not in self.loads.values():
                 layout = layouts.for_copy(load)
                 if self._can_copy(load, layout):
                     layouts.admit(load, layout)
                     found[load] = load
-        return {**found}
+        return found
 
     def _can_copy(self, load: Load, layout: Layout) -> bool:
         """Whether each thread's runs are aligned words, at addresses that can be known early."""

@@ -157,8 +157,8 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
         is_large = count > target.tiles.tasks and columns[0].greatest >= 2 * width
         if is_large and all(stride(read.index, columns[0]) == 1 for read in formula.reads[second]):
             height, width, depth = wide
-    if target.threads > 1 and len(products) > 1:
-        width //= 2  # they share the registers
+    if target.threads > 1:
+        width = _floor_power_of_two(width // len(products))  # they share the registers
     runs = (integers.period(read.index, products[0].variable) for read in formula.reads[first])
     if target.threads == 1 and (run := next(runs, None)) and run <= 2 * depth:
         depth = round_up(depth, run)  # so that each trip takes whole runs of the left operand

@@ -383,8 +383,8 @@ class Sweeper:
             case Current():
                 return self.read(value.cell, point)
             case Quads():
-                words = (self.value(word, point) for word in (value.signed, value.unsigned))
-                return self.emitter.dot_quads(self.emitter.constant(0, value.dtype), *words, 8)
+                a, b = (self.value(word, point) for word in (value.signed, value.unsigned))
+                return self.emitter.dot_quads(self.emitter.constant(0, value.dtype), a, b, 8)
             case Take():
                 return self._take(value, point)
         assert isinstance(value, Apply)

@@ -6,11 +6,13 @@ Needs: a formula and its division among tasks. Leaves: a tile program.
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache, reduce
 
 from .. import lang
 from ..ir import integers
+from ..ir.dtypes import FLOATS
 from ..ir.integers import Atom, Int, Variable
 from ..ir.quantization import BLOCK
 from ..ir.scalar import identity
@@ -112,12 +114,39 @@ class _Tiler(_Terms):
         self.division, self.is_alone = divide(formula, builder.target), builder.target.threads == 1
         if not self.division.has_rows and self.is_alone:
             self.unit = (as_axis(lang.span(1)),)
+        self.row: Index | None = None  # the one axis of all the folds and the result, if it can be
+        self.alike: dict[Hashable, Tile] = {}  # by what they are, along that axis
+
+    def _whole_row(self) -> Index | None:
+        """If each pass over the row is one tile, then it need be loaded and mapped only once."""
+        loops, lengths = self.division.loops, {fold.index for fold in self.formula.folds.values()}
+        if len(loops) != 1:
+            return None
+        ((_, size, block),) = loops
+        is_whole = lengths == {size} == {block} and block <= self.division.depth
+        return lang.span(size) if is_whole else None
+
+    def _tiles(self, size: Int, block: int) -> Iterable[Index]:
+        return lang.tiles(size, block=block) if self.row is None else [self.row]
+
+    def _term(self, number: int) -> Tile:
+        term = self.formula.terms[number]
+        if self.row is None or not isinstance(term, Read | Compute):
+            return super()._term(number)
+        inputs = tuple(self.term(operand).value for operand in term.operands)
+        if (key := (replace(term.map(self.index), operands=()), inputs)) not in self.alike:
+            tile = super()._term(number)
+            # A load is repeated for each use, but what is computed from it stays in registers.
+            is_held = isinstance(term, Read) and term.dtype in FLOATS and not self.is_alone
+            self.alike[key] = tile.bitcast(term.dtype) if is_held else tile
+        return self.alike[key]
 
     def run(self) -> None:
         formula = self.formula
         for variable, size, block in self.division.tasks:
             axis = lang.tile(size, block) if block > 1 else lang.task(size)
             self.positions[variable] = axis.index
+        self.row = self._whole_row()
         for variable in dict.fromkeys(fold.variable for fold in formula.folds.values()):
             self._fold({n: fold for n, fold in formula.folds.items() if fold.variable == variable})
         for _ in self._loops(self.division.loops):
@@ -133,7 +162,7 @@ class _Tiler(_Terms):
             yield
             return
         variable, size, block = blocks[0]
-        for axis in lang.tiles(size, block=block):
+        for axis in self._tiles(size, block):
             self.positions[variable] = axis.index
             yield from self._loops(blocks[1:])
 
@@ -143,7 +172,7 @@ class _Tiler(_Terms):
         one_trip = isinstance(first.index, int) and first.index <= depth
         carries = {} if one_trip else {n: self._start(n, fold) for n, fold in folds.items()}
         totals = {}
-        for axis in lang.tiles(first.index, block=depth):
+        for axis in self._tiles(first.index, depth):
             self.known, self.positions[first.variable] = dict(outside), axis.index
             in_bytes = {n: self._byte_axes(fold, as_axis(axis)) for n, fold in folds.items()}
             others = {n: fold for n, fold in folds.items() if not in_bytes[n]}

@@ -43,7 +43,7 @@ def delta_chunk_terms(
     out: _Terms, q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float, normalize: bool
 ) -> None:
     (batch, time, heads, _), size, half = v.shape, out.scores.shape[3], out.w.dtype
-    b, head, i = lang.task(batch), lang.task(heads), lang.tile(time, size)
+    b, i, head = lang.task(batch), lang.tile(time, size), lang.task(heads)
     j, m, depth = lang.twin(i), lang.twin(i), lang.span(k.shape[3])
 
     def vectors(source: Any) -> lang.Tile:

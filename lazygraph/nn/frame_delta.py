@@ -127,9 +127,11 @@ def frame_summaries(
         ones = lang.where(tokens + columns[-1] >= 0, 1.0, 0.0)
         values = v[b, frame, tokens, head, columns[0]], ones
         gate = beta[b, frame, tokens, head].astype(wide)
+        # All the operands come first, so that the threads meet once for them all.
         weighted = [(keys * gate).astype(precision.operand) for keys in both]
-        for keys, left, value, (erased, written) in zip(both, weighted, values, sums):
-            own = lang.take(left, depth, rows)
+        rights = [precision.round(keys) for keys in both]
+        lefts = [lang.take(keys, depth, rows) for keys in weighted]
+        for own, keys, value, (erased, written) in zip(lefts, rights, values, sums):
             erased.set(precision.dot(own, keys, erased))
             written.set(precision.dot(own, value, written))
     for (erase, write), own, (erased, written) in zip(summaries, columns, sums):
@@ -194,8 +196,8 @@ def frame_outputs(
 ) -> None:
     """Given `z`, it stores the `denominator`, or divides by it if there is nowhere to store it."""
     batch, frames, size, heads, dv = out.shape
-    b, frame, head = lang.task(batch), lang.task(frames), lang.task(heads)
-    tokens, columns = lang.tile(size, blocks.outputs), lang.tile(dv, blocks.columns)
+    b, frame, tokens = lang.task(batch), lang.task(frames), lang.tile(size, blocks.outputs)
+    head, columns = lang.task(heads), lang.tile(dv, blocks.columns)
     mixed = lang.carry(0, tokens, columns, dtype=precision.wide)
     total = lang.carry(0, tokens, dtype=precision.wide)
     for depth in lang.tiles(q.shape[4], block=blocks.depth):

@@ -29,6 +29,7 @@ from .staging import SLOT_BYTES, Staging
 _FIRST_SLAB = 256 << 20
 _MAX_GROUPS = 1 << 20
 _PERSIST_AFTER = 3
+_UNKNOWN = -(1 << 63) + 1  # no word of a table
 _ASYNC_BYTES = 1 << 20
 _EXPECTED_RUNS = 4  # after a result was read, so many more runs send theirs to the host unasked
 
@@ -99,6 +100,7 @@ class OpenCL(Device):
         self._process = os.getpid()
         self._staging = Staging(self._queue)
         self._table = self._words(8)
+        self._sent = np.empty(0, np.int64)  # what it holds
         self._binding = 0
         self._bound: list[Slab] = []
         self._replays: Recent[_Replay] = Recent(256)
@@ -194,10 +196,17 @@ class OpenCL(Device):
         return data
 
     def _send(self, table: np.ndarray) -> None:
-        if table.nbytes > self._table.size or self._bound != self.slabs:
-            self._table = self._words(max(2 * table.nbytes, self._table.size))
+        """Only what has changed, since a copy between two kernels holds up the second."""
+        if len(table) > len(self._sent) or self._bound != self.slabs:
+            self._sent = np.full(max(2 * len(table), len(self._sent)), _UNKNOWN, np.int64)
+            self._table = self._words(self._sent.nbytes)
             self._bound, self._binding = list(self.slabs), self._binding + 1
-        self._write(self._table, table, 0)
+        stale = self._sent[: len(table)] != table
+        if stale[first := stale.argmax()]:
+            part = slice(first, len(table) - stale[::-1].argmax())
+            self._sent[part] = _UNKNOWN  # should the write be interrupted
+            self._write(self._table, table[part], 8 * int(first))
+            self._sent[part] = table[part]
 
     def _launch(self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray) -> list[Any]:
         """Arguments stay bound. A launch says where its record is through its global offset."""
@@ -226,6 +235,7 @@ class OpenCL(Device):
         if not checks:
             return []
         first = checks[0].record
+        self._sent[[check.record - HEADER for check in checks]] = _UNKNOWN
 
         def failed(data: np.ndarray) -> list[int]:
             errors = data.view(np.int64)

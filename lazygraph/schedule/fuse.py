@@ -13,8 +13,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import combinations
 
 from ..ir.integers import Atom, Variable, greatest, is_linear, leaves
+from ..ir.region import Region
 from ..ir.scalar import COSTLY, Math
 from ..ir.uop import EFFECTS, Op
 from ..ir.view import View, capacity, unravel
@@ -25,6 +27,7 @@ MAX_ROW = 1 << 15  # the longest reduction, or row around one, that a single tas
 _MAX_DEPTH = 48  # of nodes in a kernel
 _MAX_COPIES = 6  # of one node in a kernel
 _MAX_PRODUCTS = 3  # in a kernel
+_PANEL = 64  # columns; no packed weight has wider ones
 _CHEAP = 3  # this many simple operations cost less than a trip through memory
 
 _GIVEN = frozenset({Op.BUFFER, Op.EMPTY, Op.AFTER, Op.TRANSFER, Op.CALL, Op.ORDER})
@@ -174,9 +177,12 @@ class _Fuser:
         if is_rounded and is_epilogue and node.device.target.threads > 1:
             return False  # a product in tasks as wide as a block would have too few of them
         if node.op in (Op.REDUCE, Op.MATMUL):
-            (kernel, use), loops = next(iter(demand.uses.items()))
-            nested = not loops.isdisjoint(leaves(use.position))
-            return len(demand.uses) == 1 and not nested and self._admits_fold(number, kernel, use)
+            uses = [use for _, use in demand.uses]
+            nested = any(
+                loops & set(leaves(use.position)) for (_, use), loops in demand.uses.items()
+            )
+            is_once = len(uses) == 1 or (node.op is Op.MATMUL and _are_parts(uses))
+            return is_once and not nested and self._admits_fold(number, min(kernels), *uses)
         return all(self._is_computed_once(*key, loops) for key, loops in demand.uses.items())
 
     def _is_read_in_place(self, number: int, demand: _Demand) -> bool:
@@ -207,17 +213,17 @@ class _Fuser:
             return rows is not None
         return rows is not None and rows >= (state.rows or 0)
 
-    def _admits_fold(self, number: int, kernel: int, use: Use) -> bool:
-        node, state, rows = self.graph[number], self.kernels[kernel], self._rows(kernel, use)
-        if rows is None or use.guards or not all(map(is_linear, unravel(use.position, node.shape))):
+    def _admits_fold(self, number: int, kernel: int, *uses: Use) -> bool:
+        node, state, rows = self.graph[number], self.kernels[kernel], self._rows(kernel, uses[0])
+        indices = (at for use in uses for at in unravel(use.position, node.shape))
+        if rows is None or any(use.guards for use in uses) or not all(map(is_linear, indices)):
             return False
         if node.op is Op.MATMUL:
             if self.level[number] < self.level[kernel]:
                 return False  # it can run sooner on its own, beside its siblings
-            admitted = (
-                rows == len(state.domain) and state.rows is None and state.products < _MAX_PRODUCTS
-            )
-            state.products += admitted
+            has_room = state.products + len(uses) <= _MAX_PRODUCTS
+            admitted = rows == len(state.domain) and state.rows is None and has_room
+            state.products += admitted * len(uses)
             return admitted
         columns = math.prod(size for _, size in state.domain[rows:])
         too_long = columns > 1 and max(columns, greatest(folded(self.graph, number)[1])) > MAX_ROW
@@ -225,6 +231,15 @@ class _Fuser:
             return False
         state.rows = rows
         return True
+
+
+def _are_parts(uses: list[Use]) -> bool:
+    """Whether these are disjoint parts of a value, as a split gives, cut between whole panels."""
+    offsets = [use.position - uses[0].position for use in uses]
+    if not all(isinstance(offset, int) and offset % _PANEL == 0 for offset in offsets):
+        return False
+    regions = (Region.at(use.position, 1) for use in uses)
+    return not any(a.overlaps(b) for a, b in combinations(regions, 2))
 
 
 def _cost(node: Node) -> float:

@@ -3,6 +3,8 @@
 A group is several *teams*, each of which does what a group of the launched kernel would, so the
 bits are the same. Each row is run by a range of the groups. A group adds one to a counter when it
 has done its share of a row, and starts on another once the counter has reached what that row needs.
+The last addition wraps it round to zero, ready for the next launch.
+
 One group for each multiprocessor is always resident; should a wait still not end, the kernel traps
 and the next call raises.
 
@@ -105,6 +107,7 @@ class Persistent:
     @property
     def source(self) -> str:
         newline, length = "\n", self.words + len(self.appendix)
+        arrivals = sum(turn.groups for turn in self.turns)
         bases = " ".join(f"slabs[{n}] = (ulong){name};" for n, name in enumerate(SLAB_NAMES))
         return f"""#pragma OPENCL FP_CONTRACT OFF
 #define SLABS local const ulong *slabs
@@ -176,7 +179,8 @@ static inline void prefetch_all(SLABS, local long *rows, local Stream *streams,
     }}
     workers_meet();
     if (id == {WORKERS - WARP})
-      __asm__ volatile("red.release.gpu.global.add.s32 [%0], 1;" :: "l"(counter) : "memory");
+      __asm__ volatile("red.release.gpu.global.inc.u32 [%0], {arrivals - 1};"
+                       :: "l"(counter) : "memory");
   }}
   if (get_local_id(0) == 0) *progress = INT_MAX;
 }}
