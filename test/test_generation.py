@@ -1,6 +1,8 @@
 """Whatever a model did before, it must answer as one that starts from nothing."""
 
+import signal
 import sys
+import traceback
 from itertools import chain, count, islice
 
 import numpy as np
@@ -117,30 +119,32 @@ def test_old_snapshots_thin_out(load):
         assert tokens_read(model, [*LONG[:length], 257]) <= 3 * (250 - length)
 
 
-def test_an_interrupt_anywhere_leaves_a_usable_model(ahead, load):
-    model, prompt = load(), LONG[:110]
-    wanted = list(model.generate(prompt, 3))
+def test_ctrl_c_anywhere_is_one_interrupt_and_leaves_a_usable_model(ahead, load):
+    model, prompt, edited = load(), LONG[:110], [*LONG[:105], 9]
+    wanted, _, _ = (list(model.generate(tokens, 4)) for tokens in (prompt, edited, prompt))
     for stop in count(0, 37):
-        calls = count()
+        calls, sent, caught = count(), [], []
 
-        def interrupt(frame, event, _, calls=calls, stop=stop):
-            # Python ignores what is raised in a finaliser.
-            if event == "call" and next(calls) == stop:
-                while frame and frame.f_code.co_name not in ("__del__", "_detach", "<genexpr>"):
-                    frame = frame.f_back
-                if frame is None:
-                    raise KeyboardInterrupt
+        def press(frame, event, _, calls=calls, stop=stop, sent=sent):
+            skipped = ("__del__", "_detach", "<genexpr>")  # finalisers have a test of their own
+            if event == "call" and next(calls) >= stop and not sent:
+                names = (outer.f_code.co_name for outer, _ in traceback.walk_stack(frame))
+                if not any(name in skipped for name in names):
+                    sent.append(True)
+                    signal.raise_signal(signal.SIGINT)
 
+        tokens = model.generate(edited, 4)
         try:
-            sys.setprofile(interrupt)
-            list(model.generate([*prompt[:105], 9], 4))
-        except KeyboardInterrupt:
-            pass
-        finally:
+            sys.setprofile(press)
+            list(tokens)
             sys.setprofile(None)
-        assert list(model.generate(prompt, 3)) == wanted
-        if next(calls) <= stop and stop > 1000:
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+            caught.append(True)
+        assert caught == sent and list(model.generate(prompt, 4)) == wanted
+        if not sent:
             break
+    assert stop > 500
 
 
 def test_a_long_prompt_replayed_or_not_and_in_any_chunks(device, load):
