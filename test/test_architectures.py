@@ -96,6 +96,7 @@ def test_quantize_rounds_the_matrices_as_llama_cpp_does(tmp_path, format):
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads should divide"),
         ("llama", {"partial_rotary_factor": 1.5}, "at most 16"),
         ("llama", {"is_causal": False}, "is_causal is False"),
+        ("qwen2", {"rope_scaling": {"type": "linear", "factor": 1e-44}}, "not finite"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window is True"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "layer_types should name 2"),
         ("qwen3", {"rope_scaling": tiny_models.YARN | {"mscale": 2}}, "mscale is 2"),

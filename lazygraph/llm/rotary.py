@@ -38,9 +38,12 @@ class Rotary(nn.Module):
         own = config.typed("rope_scaling", dict, {}) or config.typed("rope_parameters", dict, {})
         rope = config.updated({"rope_type": own.get("type")} | own)
         kind = rope.choice("rope_type", "default", *_SLOWING)
-        rates = _plain_rates(rope, fraction)
-        if kind != "default":
-            rates += _SLOWING[kind](rope, rates) * (rates / rope.number("factor") - rates)
+        with np.errstate(all="ignore"):
+            rates = _plain_rates(rope, fraction)
+            if kind != "default":
+                rates += _SLOWING[kind](rope, rates) * (rates / rope.number("factor") - rates)
+        if not np.isfinite(rates).all():
+            rope.refuse("rope_theta", "and its scaling give rotations that are not finite")
         self._rates = lg.asarray(rates, lg.float32)
         self.amplitude = _yarn_amplitude(rope) if kind == "yarn" else 1.0
 
