@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,10 @@ from ..ir.quantization import FORMATS, Encoding, Format, Plane
 from ..ir.scalar import Math
 from ..ir.uop import Op, UOp
 from ..ir.view import View
+from ..runtime.device import Buffer
 from ..runtime.devices import get_device
+from ..runtime.quotas import default_threads
+from ..settings import settings
 from . import creation, elementwise, host
 from .evaluate import lock
 from .storage import Storage
@@ -48,7 +52,7 @@ class QuantizedTensor(Tensor):
         leaf = UOp(Op.BUFFER, (), None, (encoding.nbytes,), dtypes.uint8, device)
         with lock:
             leaf.buffer = device.allocate(encoding.nbytes)
-            _lay_out(blocks, encoding, lambda data, at: device.upload(leaf.buffer, data, at))
+            _lay_out(blocks, encoding, leaf.buffer)
         view = View.strided(shape, View.of(encoding.padded).strides, 0)
         result = Tensor._make(Storage(leaf), view, dtypes.float32, device, encoding)
         assert isinstance(result, QuantizedTensor)
@@ -99,27 +103,31 @@ def _format(name: str, format: str, known: Any) -> Format:
     return FORMATS[format.lower()]
 
 
-def _lay_out(
-    blocks: np.ndarray, encoding: Encoding, upload: Callable[[np.ndarray, int], None]
-) -> None:
+def _lay_out(blocks: np.ndarray, encoding: Encoding, buffer: Buffer) -> None:
     """Rearrange a few panels at a time. Each piece is laid out as a small matrix would be."""
     kind, panel, (rows, width) = encoding.format, encoding.panel, blocks.shape[-2:]
-    height = max(_PIECE_BYTES // width // panel, 1) * panel
-    for number, index in enumerate(np.ndindex(blocks.shape[:-2])):
-        for first in range(0, rows, height):
-            piece = np.ascontiguousarray(blocks[index][first : first + height])
-            if len(piece) % panel:
-                piece = np.pad(piece, [(0, -len(piece) % panel), (0, 0)])
-            small = Encoding(kind, (len(piece), encoding.shape[-1]), panel)
-            laid = np.empty(small.nbytes, np.uint8)
-            before = (number * encoding.padded[-2] + first) // panel
-            for plane in kind.planes:
-                target, steps = _on_device(laid, small, plane), encoding.steps(plane)
-                _flip(plane, _in_file(piece, small, plane), target)
-                if panel == 1:
-                    upload(target, steps.start + before * steps.panel)
-            if panel > 1:
-                upload(laid[: piece.size], before * panel * width)
+    height, device = max(_PIECE_BYTES // width // panel, 1) * panel, buffer.device
+
+    def move(number: int, first: int) -> None:
+        matrix = blocks[np.unravel_index(number, blocks.shape[:-2])]
+        piece = np.ascontiguousarray(matrix[first : first + height])
+        if len(piece) % panel:
+            piece = np.pad(piece, [(0, -len(piece) % panel), (0, 0)])
+        small = Encoding(kind, (len(piece), encoding.shape[-1]), panel)
+        laid = np.empty(small.nbytes, np.uint8)
+        before = (number * encoding.padded[-2] + first) // panel
+        for plane in kind.planes:
+            target, steps = _on_device(laid, small, plane), encoding.steps(plane)
+            _flip(plane, _in_file(piece, small, plane), target)
+            if panel == 1:
+                device.upload(buffer, target, steps.start + before * steps.panel)
+        if panel > 1:
+            device.upload(buffer, laid[: piece.size], before * panel * width)
+
+    pieces = itertools.product(range(math.prod(blocks.shape[:-2])), range(0, rows, height))
+    threads = 1 if device.is_asynchronous else settings.threads or default_threads()
+    with ThreadPoolExecutor(threads) as workers:
+        list(workers.map(move, *zip(*pieces)))
 
 
 def _planes(data: np.ndarray, encoding: Encoding, plane: Plane, *steps: int) -> np.ndarray:
