@@ -6,7 +6,9 @@ from oracle import OLDER_CPUS, assert_same, open_device, small_integers
 
 import lazygraph as lg
 from lazygraph import nn
+from lazygraph.codegen.llvm.machine import Machine
 from lazygraph.ir.quantization import FORMATS
+from lazygraph.runtime.cpu import CPU
 
 gguf = pytest.importorskip("gguf")
 
@@ -75,7 +77,7 @@ def rounded(x):
     return (np.round(blocks / scale) * scale).reshape(x.shape)
 
 
-ON_OLDER_CPUS = [(cpu, format) for cpu in OLDER_CPUS for format in ("q8_0", "q4_k")]
+ON_OLDER_CPUS = [(cpu, format) for cpu in OLDER_CPUS for format in ("q8_0", "q5_1", "iq4_nl")]
 
 
 @pytest.mark.parametrize(("where", "format"), [*(("cpu", f) for f in FORMATS), *ON_OLDER_CPUS])
@@ -86,6 +88,57 @@ def test_int8_multiplies_inputs_rounded_in_blocks(where, format):
     for rows in (x, x[0]):
         out = lg.matmul(lg.asarray(rows, device=device), weight.T, precision="int8")
         assert error(out, rounded(rows) @ expected.T) < 2e-6
+
+
+PRODUCERS = {
+    "a product": lambda xp, a, b: xp.maximum(a @ b, 0),
+    "a transposed product": lambda xp, a, b: (b.T @ b[:, :7]).T,
+    "rows of heads": lambda xp, a, b: (
+        (heads := b[:7].reshape(7, 3, 32)) - heads.max(-1, keepdims=True)
+    ).reshape(7, 96),
+    "rows of part of a block": lambda xp, a, b: (
+        (heads := b[:7].reshape(7, 4, 24)) - heads.max(-1, keepdims=True)
+    ).reshape(7, 96),
+    "column sums": lambda xp, a, b: b.sum(0),
+    "row sums": lambda xp, a, b: b.T.copy().reshape(96, 2, -1).sum(-1).T,
+    "a broadcast": lambda xp, a, b: xp.broadcast_to(a[:, :1], (7, 96)),
+}
+
+
+@pytest.mark.parametrize("producer", PRODUCERS)
+def test_inputs_are_rounded_by_whatever_kernel_makes_them(producer):
+    weight, expected = random_weight("q4_1", (40, 96), "cpu")
+    a, b = small_integers(0, (7, 10)), small_integers(1, (10, 96)) * 37 + activations(96).round()
+    x = PRODUCERS[producer](lg, *(lg.asarray(array, device="cpu") for array in (a, b)))
+    out = lg.matmul(x, weight.T, precision="int8")
+    assert error(out, rounded(PRODUCERS[producer](np, a, b)) @ expected.T) < 1e-3
+
+
+def test_int8_takes_any_view_of_a_weight_and_any_number_of_rows():
+    (weight, expected), x = random_weight("q6_k", (70, 512), "cpu"), activations(14, 512)
+    for rows, columns in [(slice(3, 50), slice(32, 288)), (slice(5, 6), slice(7, 71))]:
+        part = lg.asarray(x[:, columns], device="cpu")
+        out = lg.matmul(part, weight[rows, columns].T, precision="int8")
+        assert error(out, rounded(x[:, columns]) @ expected[rows, columns].T) < 2e-6
+    product = lg.jit(lambda x, count: lg.matmul(x[:count], weight.T, precision="int8"))
+    x[12, 100], x[13, 0] = np.inf, np.nan
+    for count in (1, 6, 11, 14):
+        out = product(lg.asarray(x, device="cpu"), lg.variable("count", 1, 14).bind(count))
+        assert error(out[: min(count, 12)], rounded(x[:12][:count]) @ expected.T) < 2e-6
+    assert not np.isfinite(out.numpy()[12:]).any()
+
+
+@pytest.mark.parametrize(
+    ("feature", "instruction"), [("neon", "tbl1"), ("dotprod", "sdot"), ("i8mm", "usdot")]
+)
+def test_arm64_code_compiles(feature, instruction):
+    device = CPU(Machine("aarch64-unknown-linux-gnu", "generic", ("neon", feature)))
+    weight = lg.QuantizedTensor.from_blocks(np.zeros((40, 36), np.uint8), "iq4_nl", device)
+    (kernel,) = lg.plan(lg.matmul(lg.empty(64, device=device), weight.T, precision="int8")).kernels[
+        -1:
+    ]
+    assert instruction in kernel.source
+    assert device.machine.compile(kernel.source)[:4] == b"\x7fELF"
 
 
 def test_it_is_an_argument_of_jit(device):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import struct
 from dataclasses import dataclass
 from functools import reduce
 
@@ -12,11 +11,10 @@ from ..ir import dtypes
 from ..ir.dtypes import DType, float32, int32, uint32
 from ..ir.integers import Int
 from ..ir.quantization import Bits, Encoding, Factor, Field, Plane
-from ..lang import values
+from ..lang import program, values
 from ..lang.program import Parameter
 from ..lang.values import Index, Tile
 
-_BYTES = (0, 8, 16, 24)  # their shifts in a word
 _EACH_BYTE = 0x01010101
 
 
@@ -32,7 +30,8 @@ class Decoder:
     def element(self, column: Int) -> Tile:
         format = self.encoding.format
         code = self._field(format.codes, column, 1)
-        code = _look_up(format.table, code) if format.table else code
+        if format.table:
+            code = (self._translated(code.bitcast(uint32)) & 255).bitcast(int32) - format.zero
         scaled = self.factor(format.scale, column) * code.astype(float32)
         return scaled + self.factor(format.minimum, column) if format.minimum else scaled
 
@@ -59,13 +58,15 @@ class Decoder:
             part = word if bits.width == 8 else word & (((1 << bits.width) - 1) * _EACH_BYTE)
             parts.append(part << low if low else part)
             low += bits.width
-        codes = reduce(operator.or_, parts)
+        return self._translated(reduce(operator.or_, parts))
+
+    def _translated(self, codes: Tile) -> Tile:
+        """Where the format has a table, its values plus the format's zero."""
+        format = self.encoding.format
         if not format.table:
             return codes
-        looked_up = (_look_up(format.table, (codes >> at).bitcast(int32) & 15) for at in _BYTES)
-        return reduce(
-            operator.or_, ((v + 128).bitcast(uint32) << at for v, at in zip(looked_up, _BYTES))
-        )
+        word, table = codes.value, tuple(entry + format.zero for entry in format.table)
+        return values.emit(program.Translate(word.axes, word.dtype, word, table))
 
     def sums(self, column: Int) -> Tile:
         format = self.encoding.format
@@ -119,11 +120,3 @@ def _shifted(word: Tile, shift: Int) -> Tile:
 def _power_of_two(exponent: Tile) -> Tile:
     wide = exponent.astype(uint32)
     return lang.where(wide < 2, 0x200000 << wide, (wide - 1) << 23).bitcast(float32)
-
-
-def _look_up(table: tuple[int, ...], code: Tile) -> Tile:
-    """Sixteen signed bytes are four constant words."""
-    words = struct.unpack("<4I", struct.pack("16b", *table))
-    a, b, c, d = (Tile(values.as_value(word, uint32)) for word in words)
-    word = lang.where(code < 8, lang.where(code < 4, a, b), lang.where(code < 12, c, d))
-    return (word.bitcast(int32) << (24 - (code & 3) * 8)) >> 24

@@ -107,7 +107,7 @@ class Emitter(ABC):
         self.scratch = 0
 
     def reserve(self, nbytes: int) -> int:
-        """The offset of a fresh part of the kernel's scratch memory, aligned about as its size is."""
+        """The offset of a fresh part of the kernel's scratch, aligned about as its size is."""
         offset = round_up(self.scratch, 1024 if nbytes >= 1024 else 128)
         self.scratch = offset + round_up(nbytes, 128)
         return offset
@@ -184,6 +184,14 @@ class Emitter(ABC):
             factor = signed.view(dtypes.int32) << (24 - shift) >> 24
             total = total + factor * ((unsigned >> shift) & 255).view(dtypes.int32)
         return total
+
+    def translate(self, word: Register, table: tuple[int, ...]) -> Register:
+        """Replace each byte, which is below 16, by that entry. Each bit halves the choices."""
+        choices = [self.constant(entry * 0x01010101, word.dtype) for entry in table]
+        for bit in range(4):
+            odd = ((word >> bit) & 0x01010101) * 255
+            choices = [a ^ ((a ^ b) & odd) for a, b in zip(choices[::2], choices[1::2])]
+        return choices[0]
 
     # Memory
 

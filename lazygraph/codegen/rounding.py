@@ -88,6 +88,7 @@ def byte_dot(
         initial=values.as_value(initial, float32),
         depth=as_axis(groups),
         quads=as_axis(quads),
+        period=format.block // format.group,
         bits=format.bits,
         left_scale=scales[0].value,
         right_scale=scales[1].value,

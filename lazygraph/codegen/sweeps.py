@@ -33,6 +33,7 @@ from ..lang.program import (
     Scratch,
     Store,
     Take,
+    Translate,
     Value,
     axes_of,
 )
@@ -382,6 +383,8 @@ class Sweeper:
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
                 return self.read(value.cell, point)
+            case Translate():
+                return self.emitter.translate(self.value(value.word, point), value.table)
             case Quads():
                 a, b = (self.value(word, point) for word in (value.signed, value.unsigned))
                 return self.emitter.dot_quads(self.emitter.constant(0, value.dtype), a, b, 8)

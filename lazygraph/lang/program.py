@@ -195,6 +195,14 @@ class Dot(Value):
 
 
 @dataclass(eq=False)
+class Translate(Value):
+    """A word with each of its bytes, which is below 16, replaced by that entry of a table."""
+
+    word: Value
+    table: tuple[int, ...]
+
+
+@dataclass(eq=False)
 class Quads(Value):
     """The sum of the products of two words' bytes."""
 
@@ -211,6 +219,7 @@ class ByteDot(Dot):
     """
 
     quads: Axis
+    period: int  # the steps after which the right operand's arrangement of bits repeats
     bits: int  # that the right operand's bytes have
     left_scale: Value
     right_scale: Value

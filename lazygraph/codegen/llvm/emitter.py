@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from ...ir.dtypes import DType, bool_, float32, int32, int64
 from ...ir.scalar import COMPARISONS, Math
 from .. import transcendental
 from ..emitter import Access, Array, Code, Emitter, Register, Space
-from . import dots
+from . import words
 from .machine import Machine
 
 ENTRY = "kernel"
@@ -124,7 +124,7 @@ class LLVMEmitter(Emitter):
         return Register(self, text, dtype, 1)
 
     def lanes(self, width: int, dtype: DType) -> Register:
-        return Register(self, _integers(range(width), _element(dtype)), dtype, width)
+        return self.constants(range(width), dtype)
 
     def splat(self, value: Register, width: int) -> Register:
         if value.width == width:
@@ -220,18 +220,25 @@ class LLVMEmitter(Emitter):
         typed = (operand if isinstance(operand, str) else _typed(operand) for operand in operands)
         return Register(self, self._call(_type(dtype, width), f"llvm.{name}", *typed), dtype, width)
 
-    def as_bfloat(self, words: Register) -> str:
-        kind = f"<{2 * words.width} x bfloat>"
-        return f"{kind} {self._instruction(f'bitcast {_typed(words)} to {kind}')}"
+    def as_bfloat(self, pairs: Register) -> str:
+        kind = f"<{2 * pairs.width} x bfloat>"
+        return f"{kind} {self._instruction(f'bitcast {_typed(pairs)} to {kind}')}"
 
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
-        return self._by_register(partial(dots.pairs, self), super().dot_pairs, total, left, right)
+        return self._by_register(partial(words.pairs, self), super().dot_pairs, total, left, right)
 
     def dot_quads(
         self, total: Register, signed: Register, unsigned: Register, bits: int
     ) -> Register:
-        own, portable = partial(dots.quads, self, bits=bits), partial(super().dot_quads, bits=bits)
+        own, portable = partial(words.quads, self, bits=bits), partial(super().dot_quads, bits=bits)
         return self._by_register(own, portable, total, signed, unsigned)
+
+    def translate(self, word: Register, table: tuple[int, ...]) -> Register:
+        own = partial(words.translate, self, table=table)
+        return self._by_register(own, partial(super().translate, table=table), word)
+
+    def constants(self, values: Sequence[int], dtype: DType) -> Register:
+        return Register(self, _integers(values, _element(dtype)), dtype, len(values))
 
     def _by_register(
         self, own: Callable[..., Register | None], portable: Callable[..., Register],
@@ -370,13 +377,21 @@ class LLVMEmitter(Emitter):
     # Control
 
     @contextmanager
-    def _counting(self, start: Register, stop: Register) -> Iterator[Register]:
+    def _counting(
+        self, start: Register, stop: Register, unroll: bool = False
+    ) -> Iterator[Register]:
         counter, label = self.variable(start), f"loop{next(self.numbers)}"
         self.lines += [f"  br label %{label}", f"{label}:"]
         trip = self.get(counter)
-        with self.when(trip < stop, then=label):
+        with self.when(trip < stop, then=f"%{label}{self._unrolled() if unroll else ''}"):
             yield trip
             self.set(counter, self.apply(Math.ADD, trip, 1, exact=True))
+
+    def _unrolled(self) -> str:
+        """What to attach to a loop's last branch."""
+        node = f"!{next(self.numbers)}"
+        self.declarations[f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.full"}}}}'] = None
+        return f", !llvm.loop {node}"
 
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
         return self._counting(*(Register(self, name, int64, 1) for name in ("%first", "%last")))
@@ -385,14 +400,14 @@ class LLVMEmitter(Emitter):
         return self.when(Register(self, "%fresh", int64, 1) != 0)
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
-        return self._counting(self.constant(0, count.dtype), count)
+        return self._counting(self.constant(0, count.dtype), count, unroll)
 
     @contextmanager
     def when(self, condition: Register, then: str = "") -> Iterator[None]:
         body, end = (f"{name}{next(self.numbers)}" for name in ("body", "end"))
         self.lines += [f"  br {_typed(condition)}, label %{body}, label %{end}", f"{body}:"]
         yield
-        self.lines += [f"  br label %{then or end}", f"{end}:"]
+        self.lines += [f"  br label {then or '%' + end}", f"{end}:"]
 
     def fail(self) -> None:
         self.lines.append("  store atomic i32 1, ptr %error monotonic, align 4")

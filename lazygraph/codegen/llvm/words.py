@@ -1,10 +1,10 @@
-"""Each processor's instructions for dot products within a word."""
+"""Each processor's instructions for the bytes and halves within a word."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ...ir.dtypes import float32, int8, int16, int32, uint16
+from ...ir.dtypes import float32, int8, int16, int32, uint8, uint16
 from ..emitter import Register
 
 if TYPE_CHECKING:
@@ -24,11 +24,26 @@ _MULTIPLY_HALVES = {
 _VNNI = {16: ("avx512vnni", "x86.avx512.vpdpbusd.512"), 8: ("avxvnni", "x86.avx512.vpdpbusd.256")}
 _ARM_MIXED = {4: ("i8mm", "aarch64.neon.usdot.v4i32.v16i8")}
 _ARM_SIGNED = {4: ("dotprod", "aarch64.neon.sdot.v4i32.v16i8")}
+_SHUFFLE_BYTES = {
+    16: ("avx512bw", "x86.avx512.pshuf.b.512"),
+    8: ("avx2", "x86.avx2.pshuf.b"),
+    4: ("ssse3", "x86.ssse3.pshuf.b.128"),
+}
+_ARM_TABLE = {4: ("neon", "aarch64.neon.tbl1.v16i8")}
 
 
 def _find(emitter: LLVMEmitter, table: dict[int, tuple[str, str]], lanes: int) -> str | None:
     feature, name = table.get(lanes, ("", None))
     return name if feature in emitter.machine.features else None
+
+
+def translate(emitter: LLVMEmitter, word: Register, table: tuple[int, ...]) -> Register | None:
+    """`translate` on one register, or None if there is no instruction for it."""
+    lanes = word.width
+    if not (name := _find(emitter, _SHUFFLE_BYTES, lanes) or _find(emitter, _ARM_TABLE, lanes)):
+        return None
+    entries = emitter.constants(table * (lanes // 4), uint8)
+    return emitter.intrinsic(name, uint8, 4 * lanes, entries, word.view(uint8)).view(word.dtype)
 
 
 def pairs(
