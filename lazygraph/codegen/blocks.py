@@ -11,12 +11,12 @@ from dataclasses import replace
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..lang.program import ByteDot, Dot, Load, Store
-from .emitter import Register
+from .emitter import Register, Space
 from .multiply import MOST_ROWS, along_depth, multiply_add
 from .prefetch import DISTANCE, LINE
 from .products import Product, plain_load
 from .spread import Spread
-from .sweeps import Point, Sweeper
+from .sweeps import Home, Point, Sweeper
 
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 
@@ -24,7 +24,10 @@ _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shar
 def lower_in_blocks(
     sweeper: Sweeper, dot: Dot, finish: Callable[[Point], None], later: Sequence[Load | Store]
 ) -> None:
-    """`finish` is given each vector of the result soon after it is kept, and accesses `later`."""
+    """`finish` is given each vector of the result soon after it is kept, and accesses `later`.
+
+    If the product has no home, nothing else reads it, and each block takes the last one's place.
+    """
     (rows, columns), target = dot.axes, sweeper.target
     run, count = sweeper.layouts.of_sweep[dot][columns].run, sweeper.valid_count(rows, Point())
     if isinstance(dot, ByteDot):
@@ -64,7 +67,7 @@ class _Blocks:
         count: Int,
     ) -> None:
         self.sweeper, self.dot, self.count = sweeper, dot, count
-        self.finish, self.later = finish, later
+        self.finish, self.later, self.is_passing = finish, later, dot not in sweeper.homes
         self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
         self.share = 0  # the bytes of it that each step of the depth takes
         if (self.stream is not None and dot.right not in sweeper.homes) or isinstance(dot, ByteDot):
@@ -87,6 +90,10 @@ class _Blocks:
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
+        if self.is_passing:
+            array = sweeper.array(Space.PRIVATE, dot.dtype, height * column.width)
+            home = Home(array, dict(zip(dot.axes, (column.width, 1))), 0, by_register=False)
+            sweeper.homes[dot] = replace(home, base=column.lane.expr - home.address(corners[0]))
         for corner, variable in zip(corners, variables):
             sweeper.store(sweeper.tile_access(dot, corner), emitter.get(variable))
         with sweeper.loop(height) as row:

@@ -81,6 +81,12 @@ class Layouts:
         moved = {tile for tile, takes in taken.items() if not all(_stays(t, 8) for t in takes)}
         self.of_sweep = self._assign(products, moved)
 
+        self.panelled: dict[Value | Cell, int] = {
+            product.right: self.of_sweep[product][product.axes[1]].run
+            for product in products
+            if self.threads == 1 and isinstance(product.right, Stage)
+        }
+
         self.of_tile: dict[Value | Cell, Layout] = {}
         self.padded: dict[Axis, int] = defaultdict(int)  # the most positions that any sweep visits
         for root, layout in self.of_sweep.items():

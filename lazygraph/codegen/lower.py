@@ -235,7 +235,9 @@ class _Lowering:
                     assert isinstance(root, Value | Assign)
                     self.keep(root, point, self.element(root, point))
 
-        self.sweeper.homes[dot] = self.sweeper.allocate(dot)
+        readers = {root for root, sweep in self.sweeps.items() if dot in sweep.kept}
+        if not readers <= set(epilogue):
+            self.sweeper.homes[dot] = self.sweeper.allocate(dot)
         accesses = [access for root in epilogue for access in (*self.sweeps[root].loads, root)]
         lower_in_blocks(self.sweeper, dot, finish, prefetch.after_product(dot, accesses))
 

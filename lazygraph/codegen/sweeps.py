@@ -133,6 +133,18 @@ class Swizzled(Home):
         return self.base + column // PANEL * self.panel + row * PANEL + run * 8 + column % 8
 
 
+@dataclass
+class Panelled(Home):
+    """A matrix in panels of columns, so that a block of a product reads consecutive addresses."""
+
+    panel: int = 0  # elements from the start of one to the next
+
+    def address(self, point: Point) -> Int:
+        (columns, _), (rows, run) = self.strides.items()
+        column = point.at[columns].offset
+        return column // run * self.panel + point.at[rows].offset * run + column % run
+
+
 class Sweeper:
     def __init__(self, program: Program, layouts: Layouts, emitter: Emitter) -> None:
         self.emitter, self.layouts, self.target = emitter, layouts, layouts.target
@@ -329,6 +341,11 @@ class Sweeper:
             size = panel * ceil_div(padded[columns], PANEL)
             run = self.layouts.swizzled[tile]
             return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel, run=run)
+        if run := self.layouts.panelled.get(tile):
+            (rows, columns), padded = layout, self.layouts.padded
+            panel = padded[rows] * run
+            size = panel * ceil_div(padded[columns], run)
+            return Panelled(array, {columns: 1, rows: run}, size, False, panel=panel)
         strides, size = {}, 1
         for axis, spread in reversed(layout.items()):
             strides[axis] = size
