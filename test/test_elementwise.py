@@ -159,6 +159,20 @@ def test_pow(device, dtype):
         assert_same(lg.pow(a[b >= 0], b[b >= 0]), a[b >= 0] ** b[b >= 0])
 
 
+@pytest.mark.parametrize("where", ["cpu", "baseline"])
+def test_pow_is_good_to_the_last_place_on_the_cpu(where):
+    random = np.random.default_rng(0)
+    bases = random.integers(1, 0x7F800000, 20_000, np.int32).view(np.float32)
+    bases[::2] = random.uniform(0.9, 1.1, 10_000)
+    exponents = (random.uniform(-155, 135, 20_000) / np.log2(bases, dtype=float)).astype(np.float32)
+    bases[:100], exponents[:100] = np.arange(100) // 5 - 9, np.arange(100) % 5 + 1
+    got = lg.pow(lg.asarray(bases, device=open_device(where)), exponents).numpy()
+    with np.errstate(over="ignore"):
+        expected = (bases.astype(float) ** exponents).astype(np.float32)
+    assert_same(got, expected, ulps=1)
+    assert_same(got[:100], expected[:100])
+
+
 def test_negative_integer_powers(device):
     power = lg.jit(lambda exponents: 2**exponents + 1)
     assert power(lg.asarray([0, 3])).tolist() == [2, 9]

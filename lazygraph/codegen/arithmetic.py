@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..ir import dtypes
 from ..ir.dtypes import DType, bfloat16, bool_, float32, float64, int32, uint16, uint32
-from ..ir.scalar import COMPARISONS, ROUNDINGS, TRANSCENDENTAL, Math
+from ..ir.scalar import COMPARISONS, ROUNDINGS, Math
 from . import transcendental
 from .emitter import Register, machine_type
 from .transcendental import copy_sign
@@ -93,7 +93,7 @@ def _integer_power(base: Register, exponent: Register) -> Register:
 
 def _on_floats(op: Math, operands: list[Register]) -> Register:
     a, b = operands[0], operands[-1]
-    if op in TRANSCENDENTAL and not a.emitter.has(op, a.dtype):
+    if op in transcendental.FUNCTIONS and not a.emitter.has(op, a.dtype):
         return transcendental.FUNCTIONS[op](*operands)
     if op not in (Math.FLOORDIV, Math.MOD):
         return a.emitter.apply(op, *operands)

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from ..ir import dtypes
-from ..ir.dtypes import float32, float64, int32
+from ..ir.dtypes import float32, float64, int32, int64
 from ..ir.scalar import Math
 from .emitter import Register
 
@@ -46,9 +46,13 @@ def _power_of_two(exponent: Register) -> Register:
     return ((exponent + 127) << 23).view(float32)
 
 
+def _power_series(x: Register, base: float, terms: int) -> Register:
+    return _polynomial(x, [math.log(base) ** n / math.factorial(n) for n in range(terms)])
+
+
 def _exponential(rest: Register, shifted: Register, base: float) -> Register:
     """`base ** rest`, times two to the integer in the low bits of `shifted`."""
-    mantissa = _polynomial(rest, [math.log(base) ** n / math.factorial(n) for n in range(8)])
+    mantissa = _power_series(rest, base, 8)
     exponent = shifted.view(int32) - dtypes.to_bits(_TO_INTEGER, float32)
     half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
     return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
@@ -82,14 +86,22 @@ def tanh(x: Register) -> Register:
     return copy_sign(grown / (grown + 2.0), x)
 
 
-def log(x: Register, base: float = math.e) -> Register:
+def _split(x: Register) -> tuple[Register, Register]:
+    """A positive number's mantissa, from sqrt(1/2) to sqrt(2), and its power of two."""
     tiny = x < 2.0**-126
     bits = tiny.select(x * 2.0**23, x).view(int32)
     exponent = (bits - dtypes.to_bits(math.sqrt(0.5), float32)) >> 23
-    mantissa = (bits - (exponent << 23)).view(float32)  # from sqrt(1/2) to sqrt(2)
-    twos = tiny.select(exponent - 23, exponent).to(float32)
-    ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    series = ratio * _polynomial(ratio * ratio, [2 / n / math.log(base) for n in (1, 3, 5, 7, 9)])
+    return (bits - (exponent << 23)).view(float32), tiny.select(exponent - 23, exponent)
+
+
+def _log_series(mantissa: Register, base: float, terms: int) -> Register:
+    ratio, odd = (mantissa - 1.0) / (mantissa + 1.0), range(1, 2 * terms, 2)
+    return ratio * _polynomial(ratio * ratio, [2 / n / math.log(base) for n in odd])
+
+
+def log(x: Register, base: float = math.e) -> Register:
+    mantissa, exponent = _split(x)
+    twos, series = exponent.to(float32), _log_series(mantissa, base, 5)
     high, low = _log_of_two(base)
     result = twos.fma(high, twos.fma(low, series))
     unusual = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
@@ -108,6 +120,24 @@ def log1p(x: Register) -> Register:
     rounded = x + 1.0
     corrected = log(rounded) * (x / (rounded - 1.0))
     return ((rounded == 1.0) | (x == math.inf)).select(x, corrected)
+
+
+def pow(x: Register, y: Register) -> Register:
+    """In float64, since the exponent magnifies any error of the logarithm."""
+    size = x.call(Math.ABS)
+    mantissa, exponent = _split(size)
+    twos = (exponent.to(float64) + _log_series(mantissa.to(float64), 2, 7)) * y.to(float64)
+    twos = (twos < -200.0).select(-200.0, (twos > 200.0).select(200.0, twos))
+    shifted = twos + _TO_INTEGER * 2**29
+    fraction = _power_series(twos - (shifted - _TO_INTEGER * 2**29), 2, 10)
+    power = (fraction.view(int64) + (shifted.view(int64) << 52)).view(float64).to(float32)
+
+    is_edge, limit = (size == 0) | (size == math.inf), (y < 0).select(1.0 / size, size)
+    power = ((x != x) | (y != y)).select(x + y, is_edge.select(limit, power))
+    power = ((y == 0) | ((size == 1.0) & (y == y)) | (x == 1.0)).select(1.0, power)
+    is_fraction, half = y.call(Math.TRUNC) != y, y * 0.5
+    signed = (half.call(Math.TRUNC) != half).select(copy_sign(power, x), power)
+    return is_fraction.select(((x < 0) & (x > -math.inf)).select(math.nan, power), signed)
 
 
 @cache
@@ -170,5 +200,5 @@ def atan2(y: Register, x: Register) -> Register:
 
 FUNCTIONS: dict[Math, Callable[..., Register]] = {
     Math(function.__name__): function
-    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, sin, cos, atan2)
+    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, sin, cos, atan2, pow)
 }
