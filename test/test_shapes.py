@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from oracle import assert_same, open_device
 
 import lazygraph as lg
 
@@ -144,3 +144,16 @@ def test_offsets_past_31_bits(device):
     x[3 :: 2**31] = [5, 7]
     assert (x[2**31 + 3 :][:1] + 1).tolist() == [8]
     assert x[lg.asarray([2**31 + 3, 3])].tolist() == [7, 5]
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
+@pytest.mark.parametrize(
+    ("pixels", "channels", "dtype"), [(64, 3, "f4"), (75, 2, "u1"), (75, 4, "f8")]
+)
+def test_interleaved_channels(where, pixels, channels, dtype):
+    array = np.arange(pixels * channels).reshape(pixels, channels).astype(dtype)
+    image = lg.asarray(array, device=open_device(where)).realize()
+    planes = image.T.copy().realize()
+    assert_same(planes, array.T)
+    image[:, 1], array[:, 1] = planes[0], array[:, 0]
+    assert_same(image, array)

@@ -20,7 +20,7 @@ from ...ir.dtypes import DType, bool_, float32, int32, int64
 from ...ir.scalar import COMPARISONS, Math
 from .. import transcendental
 from ..emitter import Access, Array, Code, Emitter, Register, Space
-from . import words
+from . import strided, words
 from .machine import Machine
 
 ENTRY = "kernel"
@@ -108,7 +108,7 @@ class LLVMEmitter(Emitter):
         self.lines.append(f"  {call}")
         return ""
 
-    def _shuffle(self, a: Register, b: Register | None, lanes: list[int]) -> Register:
+    def permute(self, a: Register, b: Register | None, lanes: list[int]) -> Register:
         second = f"{_type(a.dtype, a.width)} poison" if b is None else _typed(b)
         text = f"shufflevector {_typed(a)}, {second}, <{len(lanes)} x i32> {_integers(lanes)}"
         return self._register(text, a.dtype, len(lanes))
@@ -137,14 +137,14 @@ class LLVMEmitter(Emitter):
         return self._register(text, value.dtype, width)
 
     def riffle(self, a: Register, b: Register, first: int) -> Register:
-        return self._shuffle(a, b, [first + n // 2 + n % 2 * a.width for n in range(a.width)])
+        return self.permute(a, b, [first + n // 2 + n % 2 * a.width for n in range(a.width)])
 
     def part(self, value: Register, first: int, width: int) -> Register:
         if width == value.width:
             return value
         if width == 1:
             return self._register(f"extractelement {_typed(value)}, i32 {first}", value.dtype, 1)
-        return self._shuffle(value, None, list(range(first, first + width)))
+        return self.permute(value, None, list(range(first, first + width)))
 
     def primitive(self, op: Math, operands: list[Register], result: DType, exact: bool) -> str:
         first, dtype, width = operands[0], operands[-1].dtype, operands[0].width
@@ -257,7 +257,7 @@ class LLVMEmitter(Emitter):
             parts.append(result)
         while len(parts) > 1:
             order = list(range(2 * parts[0].width))
-            parts = [self._shuffle(a, b, order) for a, b in zip(parts[::2], parts[1::2])]
+            parts = [self.permute(a, b, order) for a, b in zip(parts[::2], parts[1::2])]
         return parts[0]
 
     # Memory
@@ -314,12 +314,9 @@ class LLVMEmitter(Emitter):
             )
         if mask is None and step == -1:
             ascending = self.load(replace(access, base=access.base - (width - 1), step=1))
-            return self._shuffle(ascending, None, list(reversed(range(width))))
-        if mask is None and step == 2:
-            # The second half starts one element early, so that nothing past the last is read.
-            low = self.load(replace(access, step=1))
-            high = self.load(replace(access, base=access.base + (width - 1), step=1))
-            return self._shuffle(low, high, [2 * i + (2 * i >= width) for i in range(width)])
+            return self.permute(ascending, None, list(reversed(range(width))))
+        if step in strided.STEPS:
+            return strided.load(self, access, step)
         rest = "i32 1", _typed(self._mask(access)), f"{kind} zeroinitializer"
         if step == 1:
             code = self._call(
@@ -337,6 +334,8 @@ class LLVMEmitter(Emitter):
         if mask is not None and mask.width == 1:
             with self.when(mask):
                 self.store(replace(access, mask=None), value)
+        elif not contiguous and isinstance(access.step, int) and access.step in strided.STEPS:
+            strided.store(self, access, access.step, value)
         elif mask is None and contiguous:
             self.lines.append(f"  store {_typed(value)}, ptr {self._address(access)}, align 1")
         else:
