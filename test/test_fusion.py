@@ -100,6 +100,16 @@ def test_one_kernel(device, name):
     assert np.linalg.norm(result.numpy() - wanted) < 1e-6 * np.linalg.norm(wanted)
 
 
+def test_a_gather_of_few_elements_computes_only_those(device):
+    (array,), labels = draw((9, 3000)), np.arange(9)[:, None] * 70
+    x = lg.asarray(array).realize()
+    shifted = x - x.max(1, keepdims=True)
+    loss = (lg.log(lg.exp(shifted).sum(1)) - lg.take_along_axis(shifted, labels)[:, 0]).mean()
+    assert lg.plan(loss).peak_bytes < array.nbytes // 8
+    wanted = np.log(np.exp(array).sum(1)) - np.take_along_axis(array, labels, 1)[:, 0]
+    np.testing.assert_allclose(loss.item(), wanted.mean(), rtol=1e-6)
+
+
 def test_a_small_lazy_argument_is_computed_in_a_custom_kernels_loads(device):
     @lg.kernel
     def difference(out, a, b):

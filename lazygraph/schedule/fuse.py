@@ -28,6 +28,7 @@ _MAX_DEPTH = 48  # of nodes in a kernel
 _MAX_COPIES = 6  # of one node in a kernel
 _MAX_PRODUCTS = 3  # in a kernel
 _PANEL = 64  # columns; no packed weight has wider ones
+_FEW = 8  # a gather computes the elements that it takes, if its table has this many times more
 _CHEAP = 3  # this many simple operations cost less than a trip through memory
 
 _GIVEN = frozenset({Op.BUFFER, Op.EMPTY, Op.AFTER, Op.TRANSFER, Op.CALL, Op.ORDER})
@@ -56,7 +57,8 @@ class _Demand:
     # Each kernel and use, with the folds around that use.
     uses: dict[tuple[int, Use], frozenset[Atom]] = field(default_factory=dict)
     depth: int = 0
-    is_operand: bool = False  # of a product or a gather, which read elements many times or few
+    is_operand: bool = False  # of a product or a gather, which may read an element many times
+    sampled: set[tuple[int, Use]] = field(default_factory=set)  # uses by a gather that takes few
 
 
 def fuse(graph: Graph) -> Fusion:
@@ -141,7 +143,7 @@ class _Fuser:
         self._pass_down(root, demand)
 
     def _pass_down(self, number: int, demand: _Demand) -> None:
-        node = self.graph[number]
+        graph, node = self.graph, self.graph[number]
         own = {folded(self.graph, number)[0]} if node.op in (Op.REDUCE, Op.MATMUL) else set()
         for (kernel, use), loops in demand.uses.items():
             for at, (source, inner) in enumerate(sources(self.graph, number, use)):
@@ -149,27 +151,33 @@ class _Fuser:
                 wanted.uses[kernel, inner] = wanted.uses.get((kernel, inner), loops) | loops | own
                 if node.op is not Op.MATMUL:  # or a deep kernel would copy its weights
                     wanted.depth = max(wanted.depth, demand.depth + 1)
+                is_table = node.op is Op.GATHER and at == 0
+                takes_few = is_table and _FEW * capacity(node.shape) <= capacity(
+                    graph[source].shape
+                )
+                if takes_few or (kernel, use) in demand.sampled:
+                    wanted.sampled.add((kernel, inner))
                 wanted.is_operand |= (
-                    demand.is_operand or node.op is Op.MATMUL or (node.op is Op.GATHER and at == 0)
+                    demand.is_operand or node.op is Op.MATMUL or (is_table and not takes_few)
                 )
 
     def _inlines(self, number: int, demand: _Demand) -> bool:
-        node, kernels = self.graph[number], {kernel for kernel, _ in demand.uses}
+        node, expiry = self.graph[number], self.expiry[number]
         if not node.src:
             return True
-        late = any(
-            self.expiry[number] <= self.epoch[k] and self.expiry[number] != k for k in kernels
-        )
+        late = any(expiry <= self.epoch[kernel] and expiry != kernel for kernel, _ in demand.uses)
         if late or demand.depth > _MAX_DEPTH:
             return False
         if node.op in _FREE:
             return True
-        if demand.is_operand:
+        if demand.is_operand or (demand.sampled and node.op is not Op.MATH):
             return self._is_read_in_place(number, demand)
         # Choosing between parts costs little, and each part then decides for itself.
         is_choice = node.op is Op.CONCAT and len(demand.uses) <= _MAX_COPIES
         if self.cost[number] <= _CHEAP or is_choice:
             return True
+        dense = {key: loops for key, loops in demand.uses.items() if key not in demand.sampled}
+        kernels = {kernel for kernel, _ in dense}
         if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
             return False
         is_rounded = any(self.graph[kernel].op is Op.ENCODE for kernel in kernels)
@@ -183,7 +191,7 @@ class _Fuser:
             )
             is_once = len(uses) == 1 or (node.op is Op.MATMUL and _are_parts(uses))
             return is_once and not nested and self._admits_fold(number, min(kernels), *uses)
-        return all(self._is_computed_once(*key, loops) for key, loops in demand.uses.items())
+        return all(self._is_computed_once(*key, loops) for key, loops in dense.items())
 
     def _is_read_in_place(self, number: int, demand: _Demand) -> bool:
         """Whether an operand is better not copied: it is widened, decoded, or whole matrices."""
