@@ -66,7 +66,8 @@ def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
     """
     found = {}
     for root, sweep in sweeps.items():
-        large = {load: distance for load in sweep.loads if (distance := _distance(load))}
+        once = (load for load in sweep.loads if volume(load.axes) == volume(sweep.axes))
+        large = {load: distance for load in once if (distance := _distance(load))}
         found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
     return found
 

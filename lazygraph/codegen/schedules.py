@@ -150,12 +150,11 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
         height, width, most = target.tiles.matmul_bytes
         depth = most if in_bytes else depth
-    if (wide := target.tiles.matmul_wide) and rows and not (half or packed):
+    is_staged = target.threads == 1 and rows and not (half or packed)
+    if is_staged and (wide := target.tiles.matmul_wide):
         # Copying a narrow panel of long rows would wait for each row's lines in turn.
-        sizes = dict(zip(rows + columns, wide))
-        count = _count([(v, size, sizes.get(v, 1)) for v, size in formula.domain])
-        is_large = count > target.tiles.tasks and columns[0].greatest >= 2 * width
-        if is_large and all(stride(read.index, columns[0]) == 1 for read in formula.reads[second]):
+        in_rows = all(stride(read.index, columns[0]) == 1 for read in formula.reads[second])
+        if in_rows and columns[0].greatest >= 2 * width:
             height, width, depth = wide
     if target.threads > 1:
         width = _floor_power_of_two(width // len(products))  # they share the registers
@@ -170,7 +169,14 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
 
     while _count(blocks()) < target.tiles.tasks and height >= 2 * _LEAST_HEIGHT:
         height //= 2
+    if is_staged:
+        height = _even_share(rows[0].greatest + 1, height, target.block[0])
     return Division(blocks(), depth=depth, uses_dot=True, has_rows=bool(rows))
+
+
+def _even_share(size: int, most: int, unit: int) -> int:
+    """A block that cuts a size into as few parts as `most` does, but into equal ones."""
+    return round_up(ceil_div(size, ceil_div(size, most)), unit)
 
 
 def _runs_along(formula: Formula, number: int, fold: Fold) -> bool:
