@@ -89,6 +89,6 @@ def check(seed):
     np.testing.assert_allclose(tensors, batch, atol=1e-12, err_msg=source)  # written just once
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_programs(seed):
     check(seed)

@@ -45,9 +45,9 @@ def test_any_strides(device):
         ((2, 8, 8, 5, 5), (144, 12, 1, 12, 1), 27),
     ],
 )
-def test_windows(device, shape, strides, kernels):
+def test_windows(shape, strides, kernels):
     found, expected = check_view(288, shape, strides, 0)
-    assert sum(k.name != "transfer" for k in lg.plan(found).kernels) == kernels
+    assert len(lg.plan(found).kernels) == kernels
     assert found.tolist() == expected.tolist()
 
 
