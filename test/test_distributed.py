@@ -25,8 +25,8 @@ def test_two_ranks_train_to_one_ranks_loss_curve():
         ("raise KeyError('no such layer')", ["no such layer", "rank 1 raised KeyError"]),
         ("raise SystemExit('no data')", ["no data", "rank 1 has exited"]),
         (
-            "x = x[:3]",
-            ["rank 0 calls all_reduce on 4 of float32, but rank 1 calls all_reduce on 3"],
+            "x = x[:0]",
+            ["rank 0 calls all_reduce on 4 of float32, but rank 1 calls all_reduce on 0"],
         ),
         ("x = x[lg.arange(4) + lg.asarray(9)]", ["IndexError"]),
     ],

@@ -24,7 +24,7 @@ import numpy as np
 import lazygraph as lg
 from lazygraph import lang
 
-from ..ir import dtypes
+from ..ir import dtypes, integers
 from ..ir.symbol import wrap
 from ..ir.view import View, capacity
 from ..tensor.recording import Rule
@@ -150,14 +150,13 @@ def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
         raise lg.TraceError(f"{name}: vmap cannot map a collective; call it on the whole batch")
     if capacity(whole) > _MAX_ELEMENTS:
         raise ValueError(f"{name}: shape {x.shape} is past the limit of 2**31 - 1 elements")
-    if capacity(whole) == 0:
-        return x
     part = View.of(whole[1:] if kind is Kind.ALL_GATHER else whole)
+    last = part.address([extent - 1 for extent in part.shape]) if capacity(whole) else -1
     request = _Request(
         kind,
         _DTYPES.index(x.dtype),
         zlib.crc32(repr(part.strides).encode()),
-        wrap(part.address([extent - 1 for extent in part.shape]) + 1),
+        wrap(integers.maximum(last + 1, 0)),
         capacity(part.shape),
         root,
     )

@@ -95,9 +95,11 @@ class _Divider:
         if len(held) > len(index):
             source = lg.asarray(np.searchsorted(index, held) % len(index), device=device)
             is_own = lg.asarray(np.isin(held, index), device=device)
-            _wrap(
-                layer, lambda forward, x, *rest: forward(lg.where(is_own, x[..., source], 0), *rest)
-            )
+
+            def widened(forward: Any, x: lg.Tensor, *rest: Any) -> lg.Tensor:
+                return forward(lg.where(is_own, x[..., source], 0), *rest)
+
+            _wrap(layer, widened)
         if rank() > 0 and (bias := f"{self.names[layer]}.bias") in self.weights:
             del self.weights[bias]  # it is added once
             layer.bias = None

@@ -32,6 +32,7 @@ def check_values():
     same(all_reduce(x[0, 0]), everyones[:, 0, 0].sum())
     same(all_reduce(x[:0]), everyones[0, :0])
     assert_allclose(all_reduce(x, "mean").numpy(), everyones.mean(0), rtol=1e-6)
+    same(all_gather(x[:0], 1), np.concatenate(everyones[:, :0], 1))
     same(all_gather(x), np.concatenate(everyones))
     same(all_gather(x, axis=-1), np.concatenate(everyones, -1))
     same(broadcast(x, SIZE - 1), everyones[-1])
@@ -62,9 +63,9 @@ def check_program_order():
 
 def check_jit_with_run_time_sizes():
     step = lg.jit(lambda x: (all_reduce(x), all_gather(x, 1), all_gather(x, 2), broadcast(x)))
-    for length in (6, 1, 4):
+    for length in (6, 0, 4):
         everyones, x = data(2, 6, 3, seed=length)
-        found, parts = step(x[:, : lg.variable("n", 1, 6).bind(length)]), everyones[:, :, :length]
+        found, parts = step(x[:, : lg.variable("n", 0, 6).bind(length)]), everyones[:, :, :length]
         expected = parts.sum(0), np.concatenate(parts, 1), np.concatenate(parts, 2), parts[0]
         for pair in zip(found, expected):
             same(*pair)
