@@ -20,6 +20,7 @@ def snippets(page):
         "docs/layers.md",
         "docs/training.md",
         "docs/tensors.md",
+        "docs/weights.md",
     ],
 )
 def test_the_snippets_run(page, tmp_path, monkeypatch):
