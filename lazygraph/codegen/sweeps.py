@@ -409,7 +409,12 @@ class Sweeper:
                 return self._take(value, point)
         assert isinstance(value, Apply)
         operands = [self.value(operand, point) for operand in value.operands]
-        return arithmetic.compute(value.op, operands, value.operands[-1].dtype, value.dtype)
+        is_plain = value.op is Math.FAST_EXP2 and not (
+            self.target.mma and value.dtype == dtypes.float32
+        )
+        return arithmetic.compute(
+            Math.EXP2 if is_plain else value.op, operands, value.operands[-1].dtype, value.dtype
+        )
 
     def _take(self, take: Take, point: Point) -> Register:
         home, along = self.homes[take.operand], take.along

@@ -55,6 +55,7 @@ class Math(Enum):
 
     WHERE = "where"
     FMA = "fma"
+    FAST_EXP2 = "fast_exp2"  # only in kernels; it may give zero for a subnormal
     CAST = "astype"
     BITCAST = "bitcast"
 
@@ -68,8 +69,8 @@ TRANSCENDENTAL = frozenset({
     Math.EXP, Math.EXP2, Math.EXPM1, Math.LOG, Math.LOG1P, Math.LOG2, Math.LOG10,
     Math.SIN, Math.COS, Math.ATAN2, Math.TANH, Math.ERF,
 })  # fmt: skip
-REAL_VALUED = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FMA}
-COSTLY = TRANSCENDENTAL | {Math.SQRT, Math.DIV, Math.FLOORDIV, Math.MOD, Math.POW}
+REAL_VALUED = TRANSCENDENTAL | {Math.FAST_EXP2, Math.SQRT, Math.DIV, Math.FMA}
+COSTLY = REAL_VALUED - {Math.FMA} | {Math.FLOORDIV, Math.MOD, Math.POW}
 
 
 def common_type(name: str, *kinds: DType | type) -> DType:

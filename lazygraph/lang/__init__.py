@@ -12,6 +12,7 @@ from .functions import (
     exp,
     exp2,
     expm1,
+    fast_exp2,
     floor,
     fma,
     log,
@@ -33,7 +34,7 @@ from .values import Carry, Index, Reference, Tile
 
 __all__ = [
     "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "cummax", "cummin", "cumsum",
-    "dot", "erf", "exp", "exp2", "expm1", "floor", "fma", "interpret", "log", "log1p", "max",
-    "maximum", "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take", "tanh",
-    "task", "tile", "tiles", "twin", "when", "where",
+    "dot", "erf", "exp", "exp2", "expm1", "fast_exp2", "floor", "fma", "interpret", "log", "log1p",
+    "max", "maximum", "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take",
+    "tanh", "task", "tile", "tiles", "twin", "when", "where",
 ]  # fmt: skip

@@ -16,6 +16,7 @@ exp, exp2, expm1, log, log1p, sqrt, sin, cos, tanh, erf = (
     partial(apply, Math(name))
     for name in ["exp", "exp2", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "erf"]
 )
+fast_exp2 = partial(apply, Math.FAST_EXP2)
 floor, ceil, maximum, minimum, where, fma = (
     partial(apply, Math(name)) for name in ["floor", "ceil", "maximum", "minimum", "where", "fma"]
 )

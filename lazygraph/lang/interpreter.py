@@ -29,6 +29,7 @@ _NOBODY, _SEVERAL = -1, -2  # in place of a task's number
 _FUNCTIONS: dict[Math, Callable[..., Any]] = {
     Math.ERF: np.vectorize(math.erf, otypes=[float]),
     Math.ROUND: lambda x: np.rint(x) if x.dtype.kind == "f" else x,
+    Math.FAST_EXP2: np.exp2,
     Math.FMA: lambda a, b, c: a.astype(float) * b + c,
 }
 

@@ -62,7 +62,7 @@ def attention(
     queries, wide = q[b, head, t, depth], dtypes.accumulator(q.dtype)
     # Powers of two cost less, but the least float that a mask may add has no room to be scaled.
     is_added = mask is not None and mask.dtype != lg.bool
-    power, unit = (lang.exp, 1.0) if is_added else (lang.exp2, math.log(2))
+    power, unit = (lang.exp, 1.0) if is_added else (lang.fast_exp2, math.log(2))
     peak = lang.carry(-math.inf, rows, dtype=wide)
     total = lang.carry(0, rows, dtype=wide)
     mixed = lang.carry(0, rows, columns, dtype=wide)

@@ -55,22 +55,22 @@ def delta_chunk_terms(
     running, last = lang.cumsum(steps, i), lang.sum(steps, i)
     earlier = lang.take(running, i, j)
     key = vectors(k)
-    out.keys[b, head, i, depth] = key * lang.exp2(last - running)
-    grown = (key * lang.exp2(running)).astype(half)
+    out.keys[b, head, i, depth] = key * lang.fast_exp2(last - running)
+    grown = (key * lang.fast_exp2(running)).astype(half)
     other = lang.take(key if channels else key.astype(half), i, j)
 
     def faded(rows: lang.Tile) -> lang.Tile:
         """`rows Kᵀ` times M, which stays inside the sum if each channel has its own."""
-        fade = lang.exp2(lang.where(j <= i, running - earlier, -math.inf))
+        fade = lang.fast_exp2(lang.where(j <= i, running - earlier, -math.inf))
         if channels:
             return lang.sum(rows * other * fade, depth)
         return lang.dot(rows.astype(half), other) * fade
 
     lower = lang.where(j < i, faded(key) * beta[b, i, head], 0).astype(half)
     query = vectors(q) * scale
-    out.queries[b, head, i, depth] = query * lang.exp2(running)
+    out.queries[b, head, i, depth] = query * lang.fast_exp2(running)
     out.scores[b, head, i, j - j.start] = faded(query)
-    out.decay[b, head, i.start // size, *channels] = lang.exp2(last)
+    out.decay[b, head, i.start // size, *channels] = lang.fast_exp2(last)
 
     # Forward substitution, in blocks that double: a series would lose accuracy on repeated tokens.
     inverse = lang.carry(lang.where(m - i == 0, 1.0, 0.0))

@@ -74,7 +74,8 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
         raise ValueError(f"matmul: cannot multiply shapes {a.shape} and {b.shape}")
     dtype = dtypes.promote(a.dtype, b.dtype)
     target, weights = device.target, _quantized_format(b)
-    is_short = a.ndim == 1 or greatest(a._view.shape[-2]) <= target.byte_rows
+    rows = 1 if a.ndim == 1 else greatest(a._view.shape[-2])
+    is_short, is_tall = rows <= target.byte_rows, rows > target.tiles.matmul_half[0]
     in_bytes = str(precision) == "int8" and target.byte_rows and (is_short or target.threads == 1)
     if str(precision) == "int8":
         precision = _in_place_of_int8(b, target.mma and not is_short)
@@ -83,7 +84,7 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     right = (b[:, None] if b.ndim == 1 else b).astype(operand, copy=False)
     if weights and in_bytes and 0 not in left._view.shape:
         left = _rounded(left, weights.inputs(with_sums=target.threads == 1))
-    elif weights and target.mma and not is_short and b.ndim == 2 and operand in dtypes.HALVES:
+    elif weights and target.mma and is_tall and b.ndim == 2 and operand in dtypes.HALVES:
         right = b.T.astype(operand).contiguous().T  # decoded once, and not for each block of rows
     batch = shapes.broadcast("matmul", left._view.shape[:-2], right._view.shape[:-2])
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))

@@ -25,7 +25,13 @@ _OPERATORS = {
     Math.LT: "<", Math.LE: "<=", Math.EQ: "==", Math.NE: "!=",
 }  # fmt: skip
 _WRAPPING = frozenset({Math.ADD, Math.SUB, Math.MUL, Math.SHL})
-_FUNCTIONS = {Math.ABS: "fabs", Math.ROUND: "rint", Math.MOD: "fmod", Math.NEG: "-"}
+_FUNCTIONS = {
+    Math.ABS: "fabs",
+    Math.ROUND: "rint",
+    Math.MOD: "fmod",
+    Math.NEG: "-",
+    Math.FAST_EXP2: "exp2",
+}
 
 
 def c_type(dtype: DType) -> str:

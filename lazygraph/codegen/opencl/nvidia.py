@@ -72,7 +72,7 @@ class NvidiaEmitter(OpenCLEmitter):
     def primitive(
         self, op: Math, operands: list[Register], result: DType, exact: bool
     ) -> tuple[str, ...]:
-        if op is Math.EXP2 and result == float32:
+        if op is Math.FAST_EXP2:
             return self._each_lane("ex2.approx.ftz.f32 %0, %1", float32, *operands).code
         return super().primitive(op, operands, result, exact)
 
