@@ -134,8 +134,9 @@ class _Blocks:
             return
         access, size = sweeper.global_access(stream, point), stream.dtype.itemsize
         if self.count == 1:
-            width = share if isinstance(dot, ByteDot) else access.width
-            sweeper.emitter.prefetch(replace(access, width=width), DISTANCE)
+            # The first step of a period may read from the last bytes of it.
+            width, period = (share, dot.period) if isinstance(dot, ByteDot) else (access.width, 0)
+            sweeper.emitter.prefetch(replace(access, width=width), DISTANCE + period * share)
         elif number is not None:
             lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
             ahead = (depth - k) * share + (number * depth + k) * self.step

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
-from ..lang.program import Axis, ByteDot, Dot, Value
+from ..lang.program import Axis, Dot, Value
 from . import arithmetic
 from .emitter import Access, Array, Register, Slice, Space, Totals
 from .products import Method, Product, plain_load
@@ -67,11 +67,8 @@ def along_depth(sweeper: Sweeper, product: Dot) -> Iterator[Int]:
     """A left operand that lies in runs gets a loop over each, which is then free of divisions."""
     depth, load = product.depth, None if product.left in sweeper.homes else plain_load(product.left)
     count, run = sweeper.valid_count(depth, Point()), load and integers.period(load.address, depth)
-    unroll = False
-    if isinstance(product, ByteDot) and product.axes[0].extent == 1:
-        run, unroll = product.period, True  # which makes constants of the shifts that unpack it
     if run and all(integers.divisor(n) % run == 0 for n in (depth.start, depth.stop, depth.extent)):
-        with sweeper.loop(count // run) as outer, sweeper.loop(run, unroll) as inner:
+        with sweeper.loop(count // run) as outer, sweeper.loop(run) as inner:
             yield outer * run + inner
     else:
         with sweeper.loop(count) as k:

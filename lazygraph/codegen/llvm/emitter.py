@@ -376,21 +376,13 @@ class LLVMEmitter(Emitter):
     # Control
 
     @contextmanager
-    def _counting(
-        self, start: Register, stop: Register, unroll: bool = False
-    ) -> Iterator[Register]:
+    def _counting(self, start: Register, stop: Register) -> Iterator[Register]:
         counter, label = self.variable(start), f"loop{next(self.numbers)}"
         self.lines += [f"  br label %{label}", f"{label}:"]
         trip = self.get(counter)
-        with self.when(trip < stop, then=f"%{label}{self._unrolled() if unroll else ''}"):
+        with self.when(trip < stop, then=label):
             yield trip
             self.set(counter, self.apply(Math.ADD, trip, 1, exact=True))
-
-    def _unrolled(self) -> str:
-        """What to attach to a loop's last branch."""
-        node = f"!{next(self.numbers)}"
-        self.declarations[f'{node} = distinct !{{{node}, !{{!"llvm.loop.unroll.full"}}}}'] = None
-        return f", !llvm.loop {node}"
 
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
         return self._counting(*(Register(self, name, int64, 1) for name in ("%first", "%last")))
@@ -399,14 +391,14 @@ class LLVMEmitter(Emitter):
         return self.when(Register(self, "%fresh", int64, 1) != 0)
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
-        return self._counting(self.constant(0, count.dtype), count, unroll)
+        return self._counting(self.constant(0, count.dtype), count)
 
     @contextmanager
     def when(self, condition: Register, then: str = "") -> Iterator[None]:
         body, end = (f"{name}{next(self.numbers)}" for name in ("body", "end"))
         self.lines += [f"  br {_typed(condition)}, label %{body}, label %{end}", f"{body}:"]
         yield
-        self.lines += [f"  br label {then or '%' + end}", f"{end}:"]
+        self.lines += [f"  br label %{then or end}", f"{end}:"]
 
     def fail(self) -> None:
         self.lines.append("  store atomic i32 1, ptr %error monotonic, align 4")
