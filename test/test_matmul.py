@@ -51,6 +51,7 @@ def test_a_transposed_operand_in_blocks_with_ragged_edges(where):
     check(left @ right.T, a, b.T)
     # Stores transpose in the same way, after a product or not.
     check((right @ right.T[:, :48]).T.copy(), b[:48], b.T)
+    assert_same((right[:, :70] - 2 * right[:, 70:140].T).numpy(), b[:, :70] - 2 * b[:, 70:140].T)
     assert_same(
         (right.reshape(70, 2, -1).T + right[:, 0]).numpy(), b.reshape(70, 2, -1).T + b[:, 0]
     )

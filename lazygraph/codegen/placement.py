@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..ir.integers import is_linear, stride, terms
+from ..ir.integers import is_linear, terms
 from ..ir.scalar import COSTLY, Math
 from ..lang.program import (
     Apply,
@@ -35,6 +35,7 @@ from ..lang.program import (
     Take,
     Value,
     at_start,
+    is_contiguous,
     union,
     volume,
     walk,
@@ -100,7 +101,7 @@ def _joins(root: Instruction, run: list[Instruction], sweeps: dict[Instruction, 
     if isinstance(first, Dot):
         if isinstance(root, Store):
             loads = (load for other in run for load in sweeps[other].loads)
-            transposes = stride(root.address, first.axes[0]) == 1  # which takes whole squares
+            transposes = is_contiguous(root.address, first.axes[0], 2)  # which takes whole squares
             return not transposes and all(load.parameter is not root.parameter for load in loads)
         return isinstance(root, Apply | Assign)
     return (

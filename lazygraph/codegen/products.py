@@ -24,6 +24,7 @@ from ..lang.program import (
     Reduce,
     Value,
     at_start,
+    is_contiguous,
     union,
 )
 from ..lang.rewrite import Rewriter
@@ -162,12 +163,10 @@ class _Chooser(Rewriter):
         load = plain_load(value)
         if load is None:
             return False
-        lane = integers.Variable("lane", 0, columns.extent - 1)
-        address = integers.substitute(load.address, {columns: columns.start + lane.expr}.get)
-        steps = integers.terms(at_start(address))
-        if steps.get(lane) != 1:
+        if not is_contiguous(load.address, columns, columns.extent):
             return False
-        return self.target.panel in steps.values() or rows.extent <= self.target.block[0]
+        packed = self.target.panel in integers.terms(at_start(load.address)).values()
+        return packed or rows.extent <= self.target.block[0]
 
     def _as_sum(self, dot: Dot) -> Value:
         factors = tuple(self._cast(value, dot.dtype) for value in (dot.left, dot.right))

@@ -170,7 +170,8 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     while _count(blocks()) < target.tiles.tasks and height >= 2 * _LEAST_HEIGHT:
         height //= 2
     if is_staged:
-        height = _even_share(rows[0].greatest + 1, height, target.block[0])
+        side = 1 if stride(formula.address, columns[0]) == 1 else target.vector  # if it transposes
+        height = _even_share(rows[0].greatest + 1, height, math.lcm(target.block[0], side))
     return Division(blocks(), depth=depth, uses_dot=True, has_rows=bool(rows))
 
 

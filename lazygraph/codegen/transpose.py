@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import permutations
 from typing import NamedTuple
 
-from ..ir.integers import Int, ceil_div, stride
-from ..lang.program import Axis, Store, Value
+from ..ir.integers import Int, ceil_div
+from ..lang.program import Axis, Cell, Load, Store, Value, is_contiguous
 from .emitter import Access, Register, Space
 from .products import Stage
 from .spread import Spread
@@ -14,57 +15,71 @@ from .sweeps import Point, Sweeper
 
 
 class Turn(NamedTuple):
-    """A sweep's sources are contiguous along one axis, and its target along another."""
+    """Some of a sweep's sources are contiguous along one axis, and its target along another."""
 
-    value: Value
+    parts: list[Value]  # that are transposed: the whole value, or else some of its sources
     read: Axis
     written: Axis
 
 
+def _value(root: Stage | Store) -> Value:
+    return root.operand if isinstance(root, Stage) else root.value
+
+
 def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
     sweep, side = sweeper.layouts.sweeps[root], sweeper.target.vector
-    value = root.operand if isinstance(root, Stage) else root.value
-    if sweeper.layouts.threads > 1 or value.dtype.itemsize != 4:
+    if sweeper.layouts.threads > 1:
         return None
     # Whole blocks are read from tiles and written to them, since only memory has masks.
     tiles = [*sweep.kept, root] if isinstance(root, Stage) else sweep.kept
     ragged = {axis for tile in tiles for axis in tile.axes if sweeper.layouts.padded[axis] % side}
     axes = [axis for axis in root.axes if axis.extent >= side and axis not in ragged]
-    sources: list[dict[Axis, int | None]] = [{**sweeper.homes[t].strides} for t in sweep.kept]
-    sources += [{axis: stride(load.address, axis) for axis in load.axes} for load in sweep.loads]
-    for written in axes:
-        if _writes_along(root, written):
-            moved = [steps for steps in sources if written in steps and len(steps) > 1]
-            for read in axes:
-                if moved and all(steps.get(read) == 1 != steps[written] for steps in moved):
-                    return Turn(value, read, written)
+
+    def runs_along(source: Value | Cell | Store, axis: Axis) -> bool:
+        if source is root and isinstance(root, Stage):
+            return axis is root.axes[-1]
+        if isinstance(source, Store) or (isinstance(source, Load) and source in sweep.loads):
+            return is_contiguous(source.address, axis, side)
+        return sweeper.homes[source].strides.get(axis) == 1
+
+    for written, read in permutations(axes, 2):
+        if not runs_along(root, written):
+            continue
+        moved = [s for s in (*sweep.kept, *sweep.loads) if written in s.axes and len(s.axes) > 1]
+        across = [s for s in moved if runs_along(s, read) and not runs_along(s, written)]
+        parts = [source for source in across if isinstance(source, Load)]
+        turn = Turn([_value(root)] if len(across) == len(moved) else [*parts], read, written)
+        if across and turn.parts and all(part.dtype.itemsize == 4 for part in turn.parts):
+            return turn
     return None
-
-
-def _writes_along(root: Stage | Store, axis: Axis) -> bool:
-    return axis is root.axes[-1] if isinstance(root, Stage) else stride(root.address, axis) == 1
 
 
 def lower_turn(
     sweeper: Sweeper, root: Stage | Store, turn: Turn, target: Callable[[Point], Access]
 ) -> None:
-    (value, read, written), side = turn, sweeper.target.vector
-    block = sweeper.array(Space.PRIVATE, value.dtype, side * side)
+    (parts, read, written), side = turn, sweeper.target.vector
+    blocks = {part: sweeper.array(Space.PRIVATE, part.dtype, side * side) for part in parts}
 
-    def line(number: Int) -> Access:
+    def line(part: Value, number: Int) -> Access:
         point = Point().moved(read, 0, run=side)
-        return sweeper.access(block, value.dtype, number * side + point.lane.expr, point)
+        return sweeper.access(blocks[part], part.dtype, number * side + point.lane.expr, point)
 
     others = {a: Spread.covering(a.extent) for a in root.axes if a not in (read, written)}
     counts = [ceil_div(sweeper.valid_count(axis, Point()), side) for axis in (written, read)]
     with sweeper.sweep(others) as outer, sweeper.loop(counts[0]) as i, sweeper.loop(counts[1]) as j:
         with sweeper.loop(side) as n:  # not unrolled, since the value may be a long formula
             point = outer.moved(written, i * side + n).moved(read, j * side, run=side)
-            sweeper.store(line(n), sweeper.value(value, point))
-        lines = _transposed([sweeper.load(line(number), value.dtype) for number in range(side)])
-        for number, lanes in enumerate(lines):
-            point = outer.moved(read, j * side + number).moved(written, i * side, run=side)
-            sweeper.store(target(point), lanes)
+            for part in parts:
+                sweeper.store(line(part, n), sweeper.value(part, point))
+        for part in parts:
+            places = [line(part, number) for number in range(side)]
+            lines = _transposed([sweeper.load(place, part.dtype) for place in places])
+            for place, lanes in zip(places, lines):
+                sweeper.store(place, lanes)
+        with sweeper.loop(side) as n:
+            point = outer.moved(read, j * side + n).moved(written, i * side, run=side)
+            point.known |= {part: sweeper.load(line(part, n), part.dtype) for part in parts}
+            sweeper.store(target(point), sweeper.value(_value(root), point))
 
 
 def _transposed(lines: list[Register]) -> list[Register]:

@@ -70,6 +70,13 @@ def at_start(index: Int) -> Int:
     return integers.substitute(index, parts.get)
 
 
+def is_contiguous(address: Int, axis: Axis, run: int) -> bool:
+    """Whether each run of so many positions, from the start of an axis on, is one in memory."""
+    runs, lane = Variable("run", 0, (axis.extent - 1) // run), Variable("lane", 0, run - 1)
+    moved = integers.substitute(address, {axis: axis.start + runs.expr * run + lane.expr}.get)
+    return integers.stride(moved, lane) == 1
+
+
 def values_in(index: Int) -> Iterator[Value]:
     return (atom.value for atom in integers.leaves(index) if isinstance(atom, Computed))
 
