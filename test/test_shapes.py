@@ -157,3 +157,13 @@ def test_interleaved_channels(where, pixels, channels, dtype):
     assert_same(planes, array.T)
     image[:, 1], array[:, 1] = planes[0], array[:, 0]
     assert_same(image, array)
+
+
+def test_a_result_too_large_for_the_caches_may_start_anywhere():
+    """Only whole lines may be stored past the caches."""
+    size, memory = 4 << 20, lg.zeros((4 << 20) + 16, lg.int32, "cpu").realize()
+    expected = memory.numpy().copy()
+    for start in (3, 16):
+        memory[start : start + size] = lg.arange(size, dtype=lg.int32, device="cpu")
+        expected[start : start + size] = np.arange(size)
+        assert_same(memory, expected)

@@ -71,6 +71,7 @@ class Access:
     step: int | Register = 1
     alignment: int = 1  # of lane 0, in bytes
     mask: Register | None = None
+    is_uncached: bool = False  # a hint: no cache would hold what it stores until that is read
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,14 @@ class Emitter(ABC):
     def riffle(self, a: Register, b: Register, first: int) -> Register:
         """Lanes of `a` and of `b` in turn, from `first` on. Only a lone thread is asked for it."""
         raise NotImplementedError
+
+    def scale(self, value: Register, twos: Register) -> Register:
+        """A float32 times two to a whole power, which is a float32 too, and at most 250 in size."""
+        exponent = twos.to(dtypes.int32)
+        half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
+        for part in (half, exponent - half):
+            value = value * ((part + 127) << 23).view(dtypes.float32)
+        return value
 
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
         """Add the products of both bfloat16 halves of each word."""

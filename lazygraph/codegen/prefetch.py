@@ -12,6 +12,7 @@ from ..lang.program import (
     Instruction,
     Load,
     Loop,
+    Program,
     Scratch,
     Store,
     at_start,
@@ -24,6 +25,7 @@ from .placement import Sweep
 LINE = 64  # bytes
 DISTANCE = 4096  # bytes ahead, in a stream
 TRIPS = 4  # ahead, in a loop
+_CACHED = 12 << 20  # bytes of a result; a larger one is gone from the caches before it is read
 _SMALL = 2048  # bytes of a tile that is fetched whole
 
 
@@ -64,12 +66,24 @@ def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
 
     Several of them keep the memory busy as it is, and products see to their own.
     """
-    found = {}
+    found: dict[Load, int] = {}
     for root, sweep in sweeps.items():
         once = (load for load in sweep.loads if volume(load.axes) == volume(sweep.axes))
         large = {load: distance for load in once if (distance := _distance(load))}
         found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
     return found
+
+
+def uncached(program: Program, sweeps: dict[Instruction, Sweep]) -> set[Store]:
+    """The stores that write more than the caches would keep, to memory that is not also read."""
+    read = {load.parameter for sweep in sweeps.values() for load in sweep.loads}
+
+    def nbytes(store: Store) -> int:
+        trips = integers.product(loop.counter.stop for loop in sweeps[store].loops)
+        return integers.least(program.tasks * trips) * volume(store.axes) * _itemsize(store)
+
+    stores = (root for root in sweeps if isinstance(root, Store) and root.parameter not in read)
+    return {store for store in stores if nbytes(store) >= _CACHED}
 
 
 def _distance(load: Load) -> int:

@@ -41,7 +41,7 @@ from . import arithmetic
 from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
 from .interior import Interior
 from .layout import Layouts
-from .prefetch import streams
+from .prefetch import streams, uncached
 from .reuse import Spare
 from .spread import PANEL, Layout, Spread, held
 
@@ -154,6 +154,7 @@ class Sweeper:
         self.homes: dict[Value | Cell, Home] = {}
         self.interior = Interior()  # what is known of the trip that is being lowered
         self._streams = streams(layouts.sweeps) if layouts.threads == 1 else {}
+        self.uncached = uncached(program, layouts.sweeps) if layouts.threads == 1 else set()
         self._names = itertools.count()
         self._private_bytes = 0
         self.spare = Spare()
@@ -300,10 +301,13 @@ class Sweeper:
                 Space.COMMON, dtypes.uint8, parameter.nbytes
             )
         array, alignment = self.pointers[parameter], parameter.alignment
-        return self.access(array, dtype, point.resolve(access.address), point, alignment, mask)
+        place = self.access(array, dtype, point.resolve(access.address), point, alignment, mask)
+        return replace(place, is_uncached=True) if access in self.uncached else place
 
     def prefetch(self, access: Load | Store, point: Point, ahead: int = 0) -> None:
         """It cannot fault, and so needs no mask."""
+        if access in self.uncached:
+            return
         dtype = access.dtype if isinstance(access, Load) else access.value.dtype
         place = self.access(
             self.pointers[access.parameter], dtype, point.resolve(access.address), point
@@ -341,7 +345,7 @@ class Sweeper:
             size = panel * ceil_div(padded[columns], PANEL)
             run = self.layouts.swizzled[tile]
             return Swizzled(array, {columns: 1, rows: PANEL}, size, False, panel=panel, run=run)
-        if run := self.layouts.panelled.get(tile):
+        if run := self.layouts.panelled.get(tile, 0):
             (rows, columns), padded = layout, self.layouts.padded
             panel = padded[rows] * run
             size = panel * ceil_div(padded[columns], run)

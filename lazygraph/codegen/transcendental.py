@@ -9,13 +9,13 @@ from functools import cache
 import numpy as np
 
 from ..ir import dtypes
-from ..ir.dtypes import float32, float64, int32, int64
+from ..ir.dtypes import float32, float64, int32
 from ..ir.scalar import Math
 from .emitter import Register
 
 _QUARTER_HIGH = round(math.pi / 2 * 2**29) / 2**29  # its product with a count of turns is exact
 _QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)  # with what math.pi leaves out
-_TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_TO_INTEGER = {float32: 1.5 * 2**23, float64: 1.5 * 2**52}  # a sum with it has no fraction
 
 
 def copy_sign(magnitude: Register, sign: Register) -> Register:
@@ -42,37 +42,29 @@ def _log_of_two(base: float) -> tuple[float, float]:
     return high, math.log(2, base) - high
 
 
-def _power_of_two(exponent: Register) -> Register:
-    return ((exponent + 127) << 23).view(float32)
-
-
 def _power_series(x: Register, base: float, terms: int) -> Register:
     return _polynomial(x, [math.log(base) ** n / math.factorial(n) for n in range(terms)])
 
 
-def _exponential(rest: Register, shifted: Register, base: float) -> Register:
-    """`base ** rest`, times two to the integer in the low bits of `shifted`."""
-    mantissa = _power_series(rest, base, 8)
-    exponent = shifted.view(int32) - dtypes.to_bits(_TO_INTEGER, float32)
-    half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
-    return mantissa * _power_of_two(half) * _power_of_two(exponent - half)
+def _nearest(x: Register, factor: float = 1.0) -> Register:
+    """The whole number nearest to a product, which must be small."""
+    shift = _TO_INTEGER[x.dtype]
+    return (x + shift if factor == 1 else x.fma(factor, shift)) - shift
 
 
 def exp(x: Register) -> Register:
     vanishes = x < -104.0
     x = vanishes.select(0.0, (x > 89.0).select(89.0, x))
-    shifted = x.fma(1 / math.log(2), _TO_INTEGER)
-    twos = shifted - _TO_INTEGER
-    high, low = _log_of_two(math.e)
+    twos, (high, low) = _nearest(x, 1 / math.log(2)), _log_of_two(math.e)
     rest = twos.fma(-low, twos.fma(-high, x))
-    return vanishes.select(0.0, _exponential(rest, shifted, math.e))
+    return vanishes.select(0.0, x.emitter.scale(_power_series(rest, math.e, 8), twos))
 
 
 def exp2(x: Register) -> Register:
     vanishes = x < -150.0
     x = vanishes.select(0.0, (x > 129.0).select(129.0, x))
-    shifted = x + _TO_INTEGER
-    return vanishes.select(0.0, _exponential(x - (shifted - _TO_INTEGER), shifted, 2))
+    twos = _nearest(x)
+    return vanishes.select(0.0, x.emitter.scale(_power_series(x - twos, 2, 8), twos))
 
 
 def expm1(x: Register) -> Register:
@@ -128,9 +120,8 @@ def pow(x: Register, y: Register) -> Register:
     mantissa, exponent = _split(size)
     twos = (exponent.to(float64) + _log_series(mantissa.to(float64), 2, 7)) * y.to(float64)
     twos = (twos < -200.0).select(-200.0, (twos > 200.0).select(200.0, twos))
-    shifted = twos + _TO_INTEGER * 2**29
-    fraction = _power_series(twos - (shifted - _TO_INTEGER * 2**29), 2, 10)
-    power = (fraction.view(int64) + (shifted.view(int64) << 52)).view(float64).to(float32)
+    whole = _nearest(twos)
+    power = x.emitter.scale(_power_series(twos - whole, 2, 10).to(float32), whole.to(float32))
 
     is_edge, limit = (size == 0) | (size == math.inf), (y < 0).select(1.0 / size, size)
     power = ((x != x) | (y != y)).select(x + y, is_edge.select(limit, power))

@@ -87,6 +87,7 @@ class LLVMEmitter(Emitter):
         self.declarations: dict[str, None] = {}
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.exit: list[str] = []
         self.numbers = itertools.count()
 
     def _instruction(self, text: str, into: list[str] | None = None) -> str:
@@ -224,6 +225,16 @@ class LLVMEmitter(Emitter):
         kind = f"<{2 * pairs.width} x bfloat>"
         return f"{kind} {self._instruction(f'bitcast {_typed(pairs)} to {kind}')}"
 
+    def scale(self, value: Register, twos: Register) -> Register:
+        if "avx512f" not in self.machine.features or value.width < 16:
+            return super().scale(value, twos)
+
+        def own(a: Register, b: Register) -> Register:
+            rest = a, "i16 -1", "i32 4"  # every lane, and the usual rounding
+            return self.intrinsic("x86.avx512.mask.scalef.ps.512", float32, 16, a, b, *rest)
+
+        return self._by_register(own, super().scale, value, twos)
+
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:
         return self._by_register(partial(words.pairs, self), super().dot_pairs, total, left, right)
 
@@ -315,7 +326,7 @@ class LLVMEmitter(Emitter):
         if mask is None and step == -1:
             ascending = self.load(replace(access, base=access.base - (width - 1), step=1))
             return self.permute(ascending, None, list(reversed(range(width))))
-        if step in strided.STEPS:
+        if step and step in strided.STEPS:
             return strided.load(self, access, step)
         rest = "i32 1", _typed(self._mask(access)), f"{kind} zeroinitializer"
         if step == 1:
@@ -336,6 +347,8 @@ class LLVMEmitter(Emitter):
                 self.store(replace(access, mask=None), value)
         elif not contiguous and isinstance(access.step, int) and access.step in strided.STEPS:
             strided.store(self, access, access.step, value)
+        elif mask is None and contiguous and access.is_uncached:
+            self._store_uncached(access, value)
         elif mask is None and contiguous:
             self.lines.append(f"  store {_typed(value)}, ptr {self._address(access)}, align 1")
         else:
@@ -349,6 +362,18 @@ class LLVMEmitter(Emitter):
                 "i32 1",
                 _typed(self._mask(access)),
             )
+
+    def _store_uncached(self, access: Access, value: Register) -> None:
+        """Whole lines go straight to memory, and so need not be read from it first."""
+        place = self._address(access)
+        offset = self._register(f"ptrtoint ptr {place} to i64", int64, 1)
+        is_whole = ((offset | access.width * access.dtype.itemsize) & (_LINE - 1)) == 0
+        with self.when(is_whole):
+            hint = f"align {_LINE}, !nontemporal !{{i32 1}}"
+            self.lines.append(f"  store {_typed(value)}, ptr {place}, {hint}")
+        with self.when(is_whole ^ True):
+            self.store(replace(access, is_uncached=False), value)
+        self.exit = ["  fence seq_cst"]  # nothing else orders such stores
 
     def prefetch(self, access: Access, ahead: int, is_soon: bool = True) -> None:
         size = access.dtype.itemsize
@@ -412,6 +437,7 @@ class LLVMEmitter(Emitter):
             header,
             *self.entry,
             *self.lines,
+            *self.exit,
             "  ret void",
             "}",
             *self.declarations,
