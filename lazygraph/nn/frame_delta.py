@@ -136,8 +136,9 @@ def frame_summaries(
         gate = beta[b, frame, tokens, head].astype(wide)
         for keys, value, (erased, written) in zip(both, values, sums):
             own = lang.take((keys * gate).astype(precision.operand), depth, rows)
-            erased.set(precision.dot(own, keys, erased))
-            written.set(precision.dot(own, value, written))
+            new = precision.dot(own, keys, erased), precision.dot(own, value, written)
+            erased.set(new[0])
+            written.set(new[1])
     for (erase, write), own, (erased, written) in zip(summaries, columns, sums):
         erase[b, frame, head, rows, depth] = erased
         write[b, frame, head, rows, own] = written
