@@ -217,7 +217,7 @@ def test_every_half_value_and_every_tie(where, half):
     for wide in (np.float32, np.float64):
         ties = ((every[:-1].astype(float) + every[1:].astype(float)) / 2).astype(wide)
         x = np.concatenate([ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)])
-        assert_same(lg.asarray(x, device=device).astype(half), x.astype(half))
+        assert_same(lg.asarray(x, device=device).astype(half), dtypes.as_array(x, half))
 
 
 @pytest.mark.parametrize("dtype", [lg.int32, lg.uint32, lg.int64, lg.uint64], ids=str)
@@ -226,7 +226,15 @@ def test_large_integers_round_once_to_bfloat16(device, dtype):
     ties = [sign * odd << n for sign in (1, -1) for odd in (257, 259, 511) for n in range(56)]
     near = [tie + step for tie in ties for step in (-1, 0, 1)]
     x = np.array([n for n in near if least <= n <= greatest], dtype)
-    assert_same(lg.astype(x, lg.bfloat16), x.astype(lg.bfloat16))
+    assert_same(lg.astype(x, lg.bfloat16), dtypes.as_array(x, lg.bfloat16))
+
+
+def test_host_values_round_once_to_bfloat16():
+    """Through float32, each would first become a tie, and then go to the even side."""
+    cases = {1 + 2**-8 + 2**-40: 1 + 2**-7, 2**-134 + 2**-170: 2**-133, 257 * 2**54 + 1: 258 << 54}
+    for given, nearest in cases.items():
+        for tensor in (lg.asarray([-given], lg.bfloat16), lg.full(1, -given, lg.bfloat16)):
+            assert tensor.item() == -nearest
 
 
 def test_a_fused_cast_still_rounds(device):

@@ -92,6 +92,17 @@ def limits(dtype: DType) -> tuple[Any, Any]:
     return (False, True) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
+def as_array(data: Any, dtype: DType | None) -> np.ndarray:
+    """`np.asarray`, but rounding only once to bfloat16, as ml_dtypes before 0.7 does not."""
+    if dtype != bfloat16 or (given := np.asarray(data)).dtype in (bfloat16, float32):
+        return np.asarray(data, dtype)
+    wide = np.asarray(data, np.longdouble if given.dtype in (int64, uint64) else float64)
+    last_place = np.maximum(np.frexp(wide)[1], -125) - 8
+    return np.asarray(np.ldexp(np.rint(np.ldexp(wide, -last_place)), last_place), float32).astype(
+        dtype
+    )
+
+
 def to_bits(value: Number, dtype: DType) -> int:
     """A value's bit pattern. Constants are kept so, to tell -0.0 from 0.0 and match NaN to NaN."""
     if value == 0 and math.copysign(1, value) < 0:  # the cache would take it for 0.0
@@ -101,10 +112,8 @@ def to_bits(value: Number, dtype: DType) -> int:
 
 @lru_cache(maxsize=1024, typed=True)
 def _bits(value: Number, dtype: DType) -> int:
-    if dtype == bfloat16:
-        value = float(value)  # ml_dtypes takes no int past 64 bits
     with np.errstate(over="ignore"):
-        return int.from_bytes(np.array(value, dtype).tobytes(), "little")
+        return int.from_bytes(as_array(value, dtype).tobytes(), "little")
 
 
 def from_bits(bits: int, dtype: DType) -> Any:

@@ -125,7 +125,7 @@ class _Task:
         for step in body:
             match step:
                 case Value():
-                    elements = np.asarray(self.compute(step)).astype(step.dtype)
+                    elements = dtypes.as_array(np.asarray(self.compute(step)), step.dtype)
                     self.tiles[step] = self.spread(elements, step.axes)
                 case program.Assign():
                     self.tiles[step.cell] = self.tile(step.value, step.axes)

@@ -69,7 +69,7 @@ def _shared(array: Any, dtype: DType | None, device: Device) -> Tensor:
 def _host_array(data: Any, dtype: DType | None) -> np.ndarray:
     with np.errstate(over="ignore"):
         try:
-            array = np.asarray(data, dtype)
+            array = dtypes.as_array(data, dtype)
         except (OverflowError, TypeError, ValueError) as error:
             raise type(error)(f"asarray: {error}") from None
         if dtype is None and array.dtype == np.float64 and not _has_float64_array(data):
