@@ -1,7 +1,14 @@
-"""Compare a model with transformers in float32: logits, KL divergence and greedy tokens."""
+"""Compare a model with transformers in float32: logits, KL divergence and greedy tokens.
+
+The same model is then scored from GGUF files, by us and by llama.cpp.
+"""
 
 import argparse
+import tempfile
+from pathlib import Path
 
+import gguf_writer
+import llama_cpp
 import numpy as np
 import torch
 import transformers
@@ -10,6 +17,27 @@ from lazygraph import llm
 from lazygraph.cli import DEFAULT_MODEL
 
 QUESTIONS = ["What is the capital of France?", "Explain in a few sentences why the sky is blue."]
+
+
+def score(label, logits, wanted):
+    got = torch.from_numpy(logits).double()
+    theirs, ours = wanted.log_softmax(-1), got.log_softmax(-1)
+    divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
+    error = (got - wanted).norm() / wanted.norm()
+    print(f"{label}: error {error:.2g}, mean KL {divergence:.2g}, {len(got)} tokens", flush=True)
+
+
+def score_files(options, tokens, wanted):
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "BF16")
+        gguf_writer.convert(options.model, source)
+        for format in ("BF16", "Q8_0", "Q4_K_M"):
+            if not (path := Path(folder, format)).exists():
+                gguf_writer.quantize(source, path, format)
+            score(format, llm.load(path, options.device).logits(tokens), wanted)
+            peer = llama_cpp.Llama(str(path), n_ctx=len(tokens), logits_all=True, verbose=False)
+            peer.eval(tokens)
+            score(f"{format}, llama.cpp", peer.scores[: len(tokens)], wanted)
 
 
 def main():
@@ -26,11 +54,8 @@ def main():
 
     for exact in (False, True):
         model = llm.load(options.model, options.device, exact=exact)
-        got = torch.from_numpy(model.logits(tokens)).double()
-        theirs, ours = wanted.log_softmax(-1), got.log_softmax(-1)
-        divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
-        error = (got - wanted).norm() / wanted.norm()
-        print(f"exact={exact}: error {error:.2g}, mean KL {divergence:.2g}, {len(tokens)} tokens")
+        score(f"exact={exact}", model.logits(tokens), wanted)
+    score_files(options, tokens, wanted)
 
     for question in QUESTIONS:
         chat = [{"role": "user", "content": question}]

@@ -20,12 +20,11 @@ from typing import NamedTuple
 import gguf_writer
 import llama_cpp
 import numpy as np
-from llama_cpp._logger import set_verbose
 
 import lazygraph as lg
 from lazygraph import llm
 from lazygraph.cli import DEFAULT_MODEL
-from lazygraph.llm import bench, loading
+from lazygraph.llm import bench
 from lazygraph.llm.config import Config
 from lazygraph.runtime.quotas import default_threads
 
@@ -107,8 +106,7 @@ def file_of(folder, model, format):
         config = Config(SHAPES[model])
         gguf_writer.write(partial, config, bench.random_weights(config))
     else:
-        config, weights, *_ = loading.read(DEFAULT_MODEL)
-        gguf_writer.write(partial, config, ((key, w.read()) for key, w in weights.items()))
+        gguf_writer.convert(DEFAULT_MODEL, partial)
     return partial.rename(path)
 
 
@@ -228,7 +226,6 @@ def main():
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    set_verbose(False)
     draw = random.Random(options.seed)
     SHAPES.update(drawn_shape(draw) for _ in range(3))
     wanted = [case for case in cases([*SHAPES][1:]) if re.search(options.pattern, str(case))]

@@ -6,7 +6,9 @@ import re
 import gguf
 import llama_cpp
 import numpy as np
+from llama_cpp._logger import set_verbose
 
+from lazygraph.llm import loading
 from lazygraph.llm.config import head_dim
 
 NAMES = {
@@ -115,8 +117,15 @@ def write(path, config, weights):
     writer.close()
 
 
+def convert(name, path):
+    """From a Hugging Face folder or repository."""
+    config, weights, *_ = loading.read(name)
+    write(path, config, ((key, weight.read()) for key, weight in weights.items()))
+
+
 def quantize(source, path, format):
     """With llama.cpp's own quantiser, which also chooses each matrix's type in a mixture."""
+    set_verbose(False)
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
