@@ -35,7 +35,7 @@ from .blocks import lower_in_blocks
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
 from .interior import Interior, find_interior
 from .layout import Layouts
-from .multiply import Multiplier
+from .multiply import lower_product
 from .pipeline import Pipeline
 from .placement import is_injective, last_uses, place, shared_nests, taken_from
 from .products import Product, Stage, choose_products
@@ -56,7 +56,7 @@ class _Lowering:
     def __init__(self, program: Program, sweeper: Sweeper) -> None:
         self.program, self.sweeper, self.emitter = program, sweeper, sweeper.emitter
         self.sweeps = sweeper.layouts.sweeps
-        self.barriers, self.multiplier = Barriers(self._barrier), Multiplier(sweeper)
+        self.barriers = Barriers(self._barrier)
         self.finished = last_uses(program, self.sweeps)
         self.allocated: dict[Value | Cell, Home] = {}
         self.pipelines: list[Pipeline] = []  # of the loops that are open
@@ -66,7 +66,6 @@ class _Lowering:
 
     def _barrier(self) -> None:
         if isinstance(self.emitter, GroupEmitter):
-            self.multiplier.finish()  # after the barrier, their operands may be overwritten
             if self.sweeper.layouts.swizzled:
                 self.emitter.release_to_warpgroups()
             self.emitter.barrier()
@@ -119,7 +118,6 @@ class _Lowering:
         for root in body:
             if root not in self.sweeps or root in self.sweeper.homes or root in done:
                 continue
-            self.multiplier.before(root)
             if isinstance(root, Dot) and self.is_alone:
                 self.product(root, done := self.nests.get(root, [root])[1:])
             elif root in self.nests:
@@ -139,7 +137,6 @@ class _Lowering:
             for tile in self.finished.pop(root, ()):
                 if tile in self.allocated:  # and not by a pipeline
                     self.sweeper.release(self.allocated[tile])
-        self.multiplier.finish()
 
     def loop(self, loop: Loop) -> None:
         sweeper = self.sweeper
@@ -210,13 +207,12 @@ class _Lowering:
 
         assert isinstance(root, Value | Assign)
         tile = root.cell if isinstance(root, Assign) else root
-        home = self.multiplier.continued(root) or self.allocated.get(tile) or sweeper.allocate(tile)
-        self.allocated[tile] = home
+        home = self.allocated[tile] = self.allocated.get(tile) or sweeper.allocate(tile)
         self.synchronise(root, home)
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)
         elif isinstance(root, Product):
-            with self.multiplier.lower(root, home):
+            with lower_product(sweeper, root, home):
                 for pipeline in self.pipelines[-1:]:
                     pipeline.during(root)
         elif isinstance(root, Stage) and (turn := find_turn(sweeper, root)):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
-from ..lang.program import Axis, Block, Cell, Dot, Instruction, Value
+from ..lang.program import Axis, Dot, Value
 from . import arithmetic
 from .emitter import Access, Array, Register, Slice, Space, Totals
 from .products import Method, Product, plain_load
@@ -18,49 +18,21 @@ from .sweeps import Home, Point, Sweeper, Swizzled
 MOST_ROWS = 12  # of a block
 
 
-class Multiplier:
-    """A warpgroup's products run by themselves, so it waits for them only when it must."""
-
-    def __init__(self, sweeper: Sweeper) -> None:
-        self.sweeper = sweeper
-        self.running: dict[Value | Cell, Totals] = {}
-
-    @contextmanager
-    def lower(self, product: Product, home: Home) -> Iterator[None]:
-        """The block is for work that the product does not depend on, which it may overlap."""
-        if product.method is Method.BLOCKED:
+@contextmanager
+def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[None]:
+    """The block is for work that the product does not depend on, which it may overlap."""
+    if product.method is Method.BLOCKED:
+        yield
+        _in_blocks(sweeper, product, home)
+        return
+    with _totals(sweeper, product, home) as held:
+        if product.method is Method.MMA:
             yield
-            _in_blocks(self.sweeper, product, home)
-            return
-        with _totals(self.sweeper, product, home) as held:
-            if product.method is Method.MMA:
-                yield
-                _on_fragments(self.sweeper, product, held)
-                return
-            self.running[product] = start_product(self.sweeper, product, held)
+            _on_fragments(sweeper, product, held)
+        else:
+            totals = start_product(sweeper, product, held)
             yield
-            if held is not home:
-                self.finish()
-
-    def continued(self, root: Instruction) -> Home | None:
-        """The registers of a running product, if this one only adds to it and may have them."""
-        if not isinstance(root, Product) or root.initial not in self.running:
-            return None
-        layouts, first = self.sweeper.layouts, root.initial
-        readers = [reader for reader, sweep in layouts.sweeps.items() if first in sweep.kept]
-        is_alike = root.method is Method.WARPGROUP and root.axes == first.axes
-        is_free = readers == [root] and root not in layouts.shared
-        return self.sweeper.homes[first] if is_alike and is_free else None
-
-    def before(self, root: Instruction) -> None:
-        needs = self.running.keys() & self.sweeper.layouts.sweeps[root].kept
-        if isinstance(root, Block) or (needs and not self.continued(root)):
-            self.finish()
-
-    def finish(self) -> None:
-        if self.running:
-            self.sweeper.group.await_products(0, *dict.fromkeys(self.running.values()))
-            self.running.clear()
+            sweeper.group.await_products(0, totals)
 
 
 def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:

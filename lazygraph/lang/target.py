@@ -83,7 +83,7 @@ HOPPER_TILES = replace(
     attention_wide=(128, 64),
     attention_narrow=(64, 32),
     delta_chunk=(64, 64),
-    frames=(128, 32, 32, 128, 64, 128, 4),
+    frames=(128, 32, 32, 128, 64, 128),
 )
 
 

@@ -18,7 +18,6 @@ import lazygraph as lg
 from .. import lang
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.integers import ceil_div
 
 _NAME = "frame_delta_rule"
 _OPERANDS = {"bf16": lg.bfloat16, "tf32": lg.float32, "f32": lg.float32}
@@ -65,7 +64,6 @@ class _Blocks(NamedTuple):
     depth: int
     outputs: int  # tokens in one task of the last phase
     columns: int
-    heads: int  # that it takes in turn
 
     @staticmethod
     def of(x: lg.Tensor, precision: _Precision) -> _Blocks:
@@ -74,7 +72,7 @@ class _Blocks(NamedTuple):
             return _Blocks(*tiles.frames)
         rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
         _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
-        return _Blocks(rows, tokens, max(tiles.delta_columns, 16), depth, rows, columns, 1)
+        return _Blocks(rows, tokens, max(tiles.delta_columns, 16), depth, rows, columns)
 
 
 class _Summary(NamedTuple):
@@ -93,12 +91,8 @@ class _Part(NamedTuple):
     state: Any
 
 
-def _turns(features: FrameFeatures | None, *at: lang.Index) -> list[lang.Tile]:
-    return [] if features is None else [features.cos[at], features.sin[at]]
-
-
 def _vectors(
-    source: Any, features: FrameFeatures | None, turns: list[lang.Tile], at: Any, dtype: DType
+    source: Any, features: FrameFeatures | None, at: tuple[lang.Index, ...], dtype: DType
 ) -> tuple[lang.Tile, lang.Tile]:
     """A tile of queries or keys as the numerator uses it, and as the denominator does."""
     b, frame, tokens, head, depth = at
@@ -108,7 +102,7 @@ def _vectors(
     x = x * features.inverse_norm[b, frame, tokens] * features.weight[head, depth]
     x = lang.maximum(x.astype(dtype), 0) * features.scale
     partner = lang.take(x, depth, depth // 2 * 2 + 1 - depth % 2)
-    rotated = x * turns[0] + partner * turns[1]
+    rotated = x * features.cos[frame, tokens, depth] + partner * features.sin[frame, tokens, depth]
     return rotated.astype(dtype), x
 
 
@@ -129,16 +123,14 @@ def frame_summaries(
     columns = [lang.span(summary.write.shape[4]) for summary in summaries]
     sums = [[lang.carry(0, rows, axis, dtype=wide) for axis in (depth, own)] for own in columns]
     for tokens in lang.tiles(size, block=blocks.tokens):
-        turns = _turns(features, frame, tokens, depth)
-        both = _vectors(k, features, turns, (b, frame, tokens, head, depth), wide)
+        both = _vectors(k, features, (b, frame, tokens, head, depth), wide)
         ones = lang.where(tokens + columns[-1] >= 0, 1.0, 0.0)
         values = v[b, frame, tokens, head, columns[0]], ones
         gate = beta[b, frame, tokens, head].astype(wide)
         for keys, value, (erased, written) in zip(both, values, sums):
             own = lang.take((keys * gate).astype(precision.operand), depth, rows)
-            new = precision.dot(own, keys, erased), precision.dot(own, value, written)
-            erased.set(new[0])
-            written.set(new[1])
+            erased.set(precision.dot(own, keys, erased))
+            written.set(precision.dot(own, value, written))
     for (erase, write), own, (erased, written) in zip(summaries, columns, sums):
         erase[b, frame, head, rows, depth] = erased
         write[b, frame, head, rows, own] = written
@@ -202,24 +194,19 @@ def frame_outputs(
     """Given `z`, it stores the `denominator`, or divides by it if there is nowhere to store it."""
     batch, frames, size, heads, dv = out.shape
     b, frame, tokens = lang.task(batch), lang.task(frames), lang.tile(size, blocks.outputs)
-    first = lang.task(ceil_div(heads, blocks.heads)) * blocks.heads
-    columns, dk, wide = lang.tile(dv, blocks.columns), q.shape[4], precision.wide
-    # All heads turn alike, so if their depth is one tile its angles are loaded once.
-    whole = [lang.span(dk)] if dk <= blocks.depth else []
-    shared = [_turns(features, frame, tokens, depth) for depth in whole]
-    for head in lang.range(first, lang.minimum(first + blocks.heads, heads)):
-        mixed, total = lang.carry(0, tokens, columns, dtype=wide), lang.carry(0, tokens, dtype=wide)
-        for depth in whole or lang.tiles(dk, block=blocks.depth):
-            turns = shared[0] if shared else _turns(features, frame, tokens, depth)
-            rotated, plain = _vectors(q, features, turns, (b, frame, tokens, head, depth), wide)
-            mixed.set(precision.dot(rotated, m[b, frame, head, depth, columns], mixed))
-            if z is not None:
-                total += lang.sum(plain * z[b, frame, head, depth, 0], depth)
-        divides = z is not None and denominator is None
-        out[b, frame, tokens, head, columns] = mixed * (1 / (total + 1e-6)) if divides else mixed
-        if denominator is not None:
-            with lang.when(columns.start < 1):  # every block of columns has worked it out
-                denominator[b, frame, tokens, head] = total
+    head, columns = lang.task(heads), lang.tile(dv, blocks.columns)
+    mixed = lang.carry(0, tokens, columns, dtype=precision.wide)
+    total = lang.carry(0, tokens, dtype=precision.wide)
+    for depth in lang.tiles(q.shape[4], block=blocks.depth):
+        rotated, plain = _vectors(q, features, (b, frame, tokens, head, depth), precision.wide)
+        mixed.set(precision.dot(rotated, m[b, frame, head, depth, columns], mixed))
+        if z is not None:
+            total += lang.sum(plain * z[b, frame, head, depth, 0], depth)
+    divides = z is not None and denominator is None
+    out[b, frame, tokens, head, columns] = mixed * (1 / (total + 1e-6)) if divides else mixed
+    if denominator is not None:
+        with lang.when(columns.start < 1):  # every block of columns has worked it out
+            denominator[b, frame, tokens, head] = total
 
 
 class _Scan(NamedTuple):
