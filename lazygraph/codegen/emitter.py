@@ -13,6 +13,8 @@ from ..ir.dtypes import DType
 from ..ir.integers import round_up
 from ..ir.scalar import COMPARISONS, Math, Operators
 
+ALIGNMENT = 1024  # of large arrays in scratch memory, as swizzling needs
+
 
 def machine_type(dtype: DType) -> DType:
     """Half floats travel as their bits; arithmetic on them is done in float32."""
@@ -109,7 +111,7 @@ class Emitter(ABC):
 
     def reserve(self, nbytes: int) -> int:
         """The offset of a fresh part of the kernel's scratch, aligned about as its size is."""
-        offset = round_up(self.scratch, 1024 if nbytes >= 1024 else 128)
+        offset = round_up(self.scratch, ALIGNMENT if nbytes >= ALIGNMENT else 128)
         self.scratch = offset + round_up(nbytes, 128)
         return offset
 
@@ -260,6 +262,8 @@ class Emitter(ABC):
 
 class GroupEmitter(Emitter):
     """A back end on which several threads share a task."""
+
+    emulation_bytes: int  # of local memory, that it may need for itself
 
     @abstractmethod
     def thread(self) -> Register: ...

@@ -159,6 +159,10 @@ class Layouts:
             only_copies = self.threads == 1 or not any(in_registers)
             if isinstance(root, Stage) and only_copies:
                 chosen[root] = self._for_stage(root)
+            elif (
+                isinstance(root, Store) and isinstance(root.value, Stage) and self.product_run == 2
+            ):
+                chosen[root] = self._for_accesses([root])
             elif root not in chosen:
                 groups[frozenset(sweep.axes)].append(root)
         for axes in sorted(groups, key=lambda axes: (-len(axes), -volume(tuple(axes)))):

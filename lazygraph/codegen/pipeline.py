@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..ir import integers
-from ..ir.integers import Int
+from ..ir.integers import Int, round_up
 from ..lang.program import (
     Assign,
     Cell,
@@ -14,6 +14,7 @@ from ..lang.program import (
     Load,
     Loop,
     Program,
+    Reduce,
     Scratch,
     Store,
     Value,
@@ -21,14 +22,14 @@ from ..lang.program import (
     walk,
 )
 from .barriers import Barriers
-from .emitter import Totals
+from .emitter import ALIGNMENT, Totals
 from .multiply import start_product
 from .products import Method, Product, Stage
 from .spread import Layout
 from .sweeps import Point, Sweeper
 
 _MOST_COPIES = 4
-_SPARE_BYTES = 8 << 10  # of local memory, for reductions to exchange in
+_EXCHANGE_BYTES = 8 << 10  # of local memory, left for reductions
 
 
 class Pipeline:
@@ -103,17 +104,20 @@ class Pipeline:
         def nbytes(tile: Value | Cell) -> int:
             return sweeper.arrange(tile, True).size * tile.dtype.itemsize
 
-        sizes = list(map(nbytes, tiles))
+        if not (sizes := list(map(nbytes, tiles))):
+            return 0
         later = sweeper.layouts.shared.difference(tiles, sweeper.homes)
-        used = sweeper.emitter.scratch + sum(map(nbytes, later))
+        used = sum(round_up(n, ALIGNMENT) for n in (sweeper.emitter.scratch, *map(nbytes, later)))
+        used += sweeper.group.emulation_bytes
+        used += _EXCHANGE_BYTES * any(isinstance(root, Reduce) for root in sweeper.layouts.sweeps)
 
         def fits(copies: int, room: int) -> bool:
             taken = sweeper.spare.lacking(size * copies for size in sizes)
-            return used + taken + _SPARE_BYTES <= room
+            return used + taken <= room
 
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
         room = whole // 2 if fits(2, whole // 2) and not sweeper.layouts.is_alone else whole
-        return next((n for n in range(_MOST_COPIES, 1, -1) if sizes and fits(n, room)), 0)
+        return next((n for n in range(_MOST_COPIES, 1, -1) if fits(n, room)), 0)
 
     def _accumulator(self, product: Product) -> Assign | None:
         """The assignment of `cell = dot(left, right, cell)`, if the loop does no more with it."""

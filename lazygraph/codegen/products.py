@@ -22,14 +22,17 @@ from ..lang.program import (
     Load,
     Program,
     Reduce,
+    Store,
     Value,
     at_start,
     is_contiguous,
     union,
+    volume,
 )
 from ..lang.rewrite import Rewriter
 from ..lang.target import Target
 
+_MOST_REGROUPED = 64 * 128  # elements
 _FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does
 
 
@@ -47,7 +50,7 @@ class Product(Dot):
 
 @dataclass(eq=False)
 class Stage(Value):
-    """An operand of a product, held in the order of this value's axes."""
+    """An operand of a product, or a result on its way out, held in its own axes' order."""
 
     operand: Value
     depth: Axis
@@ -75,15 +78,26 @@ class _Chooser(Rewriter):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
+        self.tall: set[frozenset[Axis]] = set()  # the axes of warpgroups' products
         self.stages: dict[tuple[Value, Axes, Axis], Value] = {}
 
     def rewrite(self, instruction: Instruction) -> Instruction:
+        if isinstance(instruction, Store) and self._writes_fragments(instruction):
+            value = instruction.value
+            instruction.value = Stage(value.axes, value.dtype, value, value.axes[-1])
+            self.bodies[-1].append(instruction.value)
         if not isinstance(instruction, Dot):
             return super().rewrite(instruction)
         if isinstance(instruction, ByteDot):
             return super().rewrite(self._for_bytes(instruction))
         choose = self._for_one_thread if self.target.threads == 1 else self._for_a_group
         return super().rewrite(choose(instruction))
+
+    def _writes_fragments(self, store: Store) -> bool:
+        """Halves that would reach memory in scraps, and so had better pass through local memory."""
+        axes, value = frozenset(store.axes), store.value
+        is_small = value.dtype in dtypes.HALVES and volume(value.axes) <= _MOST_REGROUPED
+        return is_small and axes == frozenset(value.axes) and axes in self.tall
 
     def _beside(self, anchor: Value, new: Value) -> Value:
         """Put a value right after the one it derives from, which hoists it out of loops."""
@@ -117,6 +131,7 @@ class _Chooser(Rewriter):
         rows, columns = dot.axes
         if mma and self.target.warpgroups and 32 < rows.extent <= 128 and columns.extent <= 256:
             method = Method.WARPGROUP
+            self.tall.add(frozenset(dot.axes))
         return Product(dot.axes, dot.dtype, left, right, dot.initial, dot.depth, method)
 
     def _for_one_thread(self, dot: Dot) -> Value:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .emitter import Array
+from ..ir.integers import round_up
+from .emitter import ALIGNMENT, Array
 
 _WASTE = 4
 
@@ -27,6 +28,6 @@ class Spare:
     def lacking(self, wanted: Iterable[int]) -> int:
         """The bytes that would be new, if arrays of these sizes were asked for."""
         before = self.free
-        missing = sum(nbytes for nbytes in wanted if self.take(nbytes) is None)
+        missing = sum(round_up(nbytes, ALIGNMENT) for nbytes in wanted if self.take(nbytes) is None)
         self.free = before
         return missing

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from ...ir import dtypes
-from ...ir.dtypes import DType, bool_, float32, int32, int64, uint16, uint32
+from ...ir.dtypes import DType, bool_, float32, int32, int64, uint8, uint16, uint32
 from ...ir.scalar import Math
 from .. import arithmetic
 from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space, Totals
@@ -43,6 +43,7 @@ def c_type(dtype: DType) -> str:
 
 class OpenCLEmitter(GroupEmitter):
     index_type = int32
+    emulation_bytes = 256 * 8 * 4
 
     def __init__(self, is_gpu: bool) -> None:
         super().__init__()
@@ -279,7 +280,7 @@ class OpenCLEmitter(GroupEmitter):
         self.barrier()
 
     def _publish(self, words: list[Register]) -> None:
-        self._exchange = self._exchange or self.allocate(Space.LOCAL, uint32, 256 * 8)
+        self._exchange = self._exchange or self.allocate(Space.LOCAL, uint8, self.emulation_bytes)
         self.barrier()
         for number, word in enumerate(words):
             self.store(self._published(self.thread(), number), word.view(uint32))

@@ -39,6 +39,8 @@ def revealed(ptx: bytes) -> bytes:
 
 
 class NvidiaEmitter(OpenCLEmitter):
+    emulation_bytes = 0
+
     def __init__(self, is_gpu: bool) -> None:
         super().__init__(is_gpu)
         self.uses_warpgroups = False
