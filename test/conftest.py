@@ -1,4 +1,4 @@
-"""A test that takes `device` runs on the CPU and on OpenCL, each as the default device."""
+"""Devices to test on, and what is left to `--thorough` because PoCL is slow to compile it."""
 
 import os
 
@@ -6,19 +6,53 @@ import pytest
 
 import lazygraph as lg
 
+THOROUGH = pytest.mark.thorough
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("thorough")])
+        items[:] = [x for x in items if not x.get_closest_marker("thorough")]
+
+
+def lacking(reason):
+    """A user's machine may lack a driver or a program. CI's may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
+
 
 def open_opencl():
     try:
         return lg.get_device("opencl")
     except lg.DeviceError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
+        lacking(error)
+
+
+def as_default(name):
+    if name == "opencl":
+        open_opencl()
+    with lg.configure(device=name):
+        yield name
 
 
 @pytest.fixture(params=["cpu", "opencl"])
 def device(request):
-    if request.param == "opencl":
-        open_opencl()
-    with lg.configure(device=request.param):
-        yield request.param
+    """The CPU and OpenCL, each as the default device."""
+    yield from as_default(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("opencl", marks=THOROUGH)])
+def thorough_device(request):
+    """As `device`, for variants of what another test always checks on OpenCL."""
+    yield from as_default(request.param)
+
+
+@pytest.fixture(scope="session")
+def graphviz():
+    try:
+        import pygraphviz  # noqa: F401
+    except ImportError as error:
+        lacking(error)

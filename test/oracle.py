@@ -28,7 +28,7 @@ def open_device(name):
     if name == "fragments":
         real = open_opencl()
         room = min(real.target.local_bytes, 226 << 10)
-        hopper = dict(mma=True, warpgroups=True, shuffles=True, tiles=HOPPER_TILES)
+        hopper = {"mma": True, "warpgroups": True, "shuffles": True, "tiles": HOPPER_TILES}
         target = replace(real.target, local_bytes=room, **hopper)
         return type(real)(name, real.device, target)
     return open_opencl() if name == "opencl" else lg.get_device(name)

@@ -28,7 +28,7 @@ def test_exact_logits_are_transformers_at_any_chunk_size(device, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", [name for name in tiny_models.CONFIGS if name not in DENSE])
-def test_exact_logits_are_transformers(tmp_path, name):
+def test_exact_logits_are_transformers(thorough_device, tmp_path, name):
     model = load(tiny_models.write(tmp_path, name))
     for chunk_size in (1, 7):  # the second groups tokens by expert
         assert error(model.logits(TOKENS, chunk_size), EXPECTED[name]) < 1e-4

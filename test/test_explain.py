@@ -1,12 +1,12 @@
 """`plan.explain()` and `plan.save_html()`. The page is opened in Chromium, if there is one."""
 
 import io
-import os
 import re
 import runpy
 import shutil
 
 import pytest
+from conftest import lacking
 from targets import add_into
 
 import lazygraph as lg
@@ -118,12 +118,11 @@ def test_too_large_a_plan_is_refused_a_page(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    pytest.importorskip("pygraphviz")
+def browser(graphviz):
     playwright = pytest.importorskip("playwright.sync_api")
     program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
+    if not program:
+        lacking("Chromium is not installed")
     quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
     with playwright.sync_playwright() as driver:
         yield driver.chromium.launch(

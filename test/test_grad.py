@@ -246,7 +246,7 @@ def cubed(x):
     return plain_cube(x)
 
 
-def test_a_kernel_with_a_gradient():
+def test_a_kernel_with_a_gradient(thorough_device):
     check_second_order(lambda x: cubed(lg.sin(x)[1:]), normal(4))
 
 
@@ -268,7 +268,7 @@ def test_a_kernel_that_writes_in_place(wrap):
     assert state.tolist() == [1, 64, 1, 4]
 
 
-def test_a_rule_for_several_results():
+def test_a_rule_for_several_results(thorough_device):
     def gradient(cotangents, results, pair, scale):
         return {
             "b": cotangents[0] * pair["a"],
@@ -336,7 +336,7 @@ def test_bad_arguments():
         lg.grad(lg.sum)({"name": "x"})
 
 
-def test_checkpoint_changes_no_derivative():
+def test_checkpoint_changes_no_derivative(thorough_device):
     def block(x, w):
         y = lg.tanh(x @ w)
         y[0] *= cubed(y[1])

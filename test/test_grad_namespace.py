@@ -135,17 +135,17 @@ def test_gradients(device, group):
 
 
 @pytest.mark.parametrize("group", ["powers", "circular", "hyperbolic", "pairs"])
-def test_second_order(group):
+def test_second_order(thorough_device, group):
     check_second_order(together(group), *inputs())
 
 
-def test_products_are_right_at_zeros():
+def test_products_are_right_at_zeros(thorough_device):
     x = normal(3, 4)
     x[0, 1] = x[1, 2:] = 0
     check_second_order(lambda x: (x.prod(1), lg.cumprod(x, 1)), x)
 
 
-def test_functions_that_are_made_of_branches_are_smooth_at_zero():
+def test_functions_that_are_made_of_branches_are_smooth_at_zero(thorough_device):
     def results(x):
         odd = lg.sinh(x) + 2 * lg.asinh(x) + 3 * lg.atanh(x) + 4 * lg.asin(x) + 5 * lg.tan(x)
         return odd + lg.cosh(x) + lg.acos(x) + lg.logaddexp(x[0], x[1]) + x**3 + x**0 + x**1
@@ -153,7 +153,7 @@ def test_functions_that_are_made_of_branches_are_smooth_at_zero():
     check_second_order(results, np.zeros(2))
 
 
-def test_ties_share_the_gradient():
+def test_ties_share_the_gradient(thorough_device):
     x = lg.asarray([1.0, 3.0, 3.0, 0.0])
     gradient = lg.grad(lambda x: x.max() + 10 * lg.minimum(x, 1).sum() + 100 * abs(x[3]))(x)
     assert gradient.tolist() == [5, 0.5, 0.5, 10]

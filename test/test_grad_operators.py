@@ -10,7 +10,7 @@ from lazygraph.nn.functional import gated_delta_rule
 from lazygraph.nn.functional import scaled_dot_product_attention as attention
 
 
-def test_attention_with_every_option():
+def test_attention_with_every_option(thorough_device):
     def function(q, k, v, bias):
         lengths, offset = lg.asarray([4, 2]), lg.asarray([1, -1])  # one query sees nothing
         options = {"is_causal": True, "enable_gqa": True, "scale": 0.7}
@@ -52,7 +52,7 @@ def test_attention_over_many_blocks(name, causal, precision, tolerance):
         np.testing.assert_allclose(gradient.numpy(), x.grad.numpy(), atol=tolerance)
 
 
-def test_attention_ignores_what_lies_past_the_lengths():
+def test_attention_ignores_what_lies_past_the_lengths(thorough_device):
     q, cache = lg.asarray(normal(1, 1, 2, 2)), lg.asarray(normal(1, 1, 4, 2))
     cache[:, :, 3:] = lg.nan
     lengths = lg.asarray([3])
@@ -74,7 +74,7 @@ def delta_inputs(batch, time, size, width, decay_shape):
 
 
 @pytest.mark.parametrize("decay_shape", [(2,), (2, 2)])
-def test_delta_rule(decay_shape):
+def test_delta_rule(thorough_device, decay_shape):
     def function(*inputs):
         options = {"lengths": lg.asarray([3, 2]), "normalize": True} if decay_shape[1:] else {}
         return gated_delta_rule(*inputs, **options), inputs[-1]
@@ -110,7 +110,7 @@ def recurrent(h, xs, w, reverse=False):
     return lg.scan(step, h, xs, reverse=reverse)
 
 
-def test_scan():
+def test_scan(thorough_device):
     arrays = normal(1, 2), normal(7, 1, 2), normal(2, 2)
     check_gradient(lambda *inputs: recurrent(*inputs, reverse=True), *arrays)
     check_second_order(recurrent, *arrays)

@@ -90,5 +90,5 @@ def check(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_programs(seed):
+def test_programs(thorough_device, seed):
     check(seed)

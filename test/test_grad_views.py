@@ -45,13 +45,13 @@ def test_any_strides(device):
         ((2, 8, 8, 5, 5), (144, 12, 1, 12, 1), 27),
     ],
 )
-def test_windows(shape, strides, kernels):
+def test_windows(thorough_device, shape, strides, kernels):
     found, expected = check_view(288, shape, strides, 0)
     assert len(lg.plan(found).kernels) == kernels
     assert found.tolist() == expected.tolist()
 
 
-def test_views():
+def test_views(thorough_device):
     def views(x):
         rows = lg.broadcast_to(x[:, None, 1], (3, 2))
         return x.T, x[::-1, 1::2], rows, x.reshape(2, 6)[1], x.T.reshape(-1), x[2, 3]
@@ -59,7 +59,7 @@ def test_views():
     check_gradient(views, normal(3, 4))
 
 
-def test_writes():
+def test_writes(thorough_device):
     def writes(x, y):
         z = lg.exp(x)
         before = z * x
@@ -74,7 +74,7 @@ def test_writes():
     check_gradient(writes, normal(3, 4), normal(4))
 
 
-def test_second_order_through_writes():
+def test_second_order_through_writes(device):
     def recurrence(x):
         h = lg.ones(4, x.dtype)
         for t in range(1, 4):
@@ -84,7 +84,7 @@ def test_second_order_through_writes():
     check_second_order(recurrence, normal(4))
 
 
-def test_many_slices_are_added_in_place():
+def test_many_slices_are_added_in_place(thorough_device):
     check_gradient(lambda x: lg.stack([row * row for row in x], axis=1), normal(20, 2))
 
 
@@ -95,7 +95,7 @@ def test_disjoint_writes_are_not_zeroed():
     assert (gradient.numpy() == 2).all()
 
 
-def test_run_time_offsets_and_sizes():
+def test_run_time_offsets_and_sizes(thorough_device):
     def loss(x, at, count):
         y = x * x
         y[at : at + 2] = x[:2] * 3
@@ -112,7 +112,7 @@ def test_run_time_offsets_and_sizes():
     assert gradient.captures == 1
 
 
-def test_writes_through_indices():
+def test_writes_through_indices(thorough_device):
     def writes(x, y):
         z = x * x
         z[[2, 0, 2]] = y  # the last row wins

@@ -121,11 +121,11 @@ def test_layers_match_pytorch(device, source):
 
 
 @pytest.mark.parametrize("source", OPTIONS)
-def test_options_match_pytorch(source):
+def test_options_match_pytorch(thorough_device, source):
     check(source, *OPTIONS[source])
 
 
-def test_weighted_losses_match_pytorch():
+def test_weighted_losses_match_pytorch(thorough_device):
     weight, tensor = np.array([0.5, 2, 1, 3], np.float32), {nn: lg.asarray, torch.nn: torch.tensor}
     labels = twins(lambda nn: nn.CrossEntropyLoss(tensor[nn](weight), label_smoothing=0.3))
     compare(*labels, SIGNALS, LABELS)
@@ -134,7 +134,7 @@ def test_weighted_losses_match_pytorch():
 
 
 @pytest.mark.parametrize("momentum", [0.3, None])
-def test_batch_norm_tracks_batches_and_then_uses_them(momentum):
+def test_batch_norm_tracks_batches_and_then_uses_them(thorough_device, momentum):
     ours, theirs = twins(lambda nn: nn.BatchNorm2d(4, momentum=momentum))
     for shift in (1, 5):
         compare(ours, theirs, IMAGES * shift + shift)
@@ -157,7 +157,7 @@ def test_packed_convolutions_copy_no_windows(device):
     assert_close(result, theirs(torch.tensor(IMAGES)))
 
 
-def test_a_held_value_between_convolutions_keeps_its_order():
+def test_a_held_value_between_convolutions_keeps_its_order(thorough_device):
     ours, theirs = twins(lambda nn: nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.Tanh()))
     inner, expected = ours(lg.asarray(IMAGES)), theirs(torch.tensor(IMAGES))
     doubled = inner * 2
@@ -166,14 +166,14 @@ def test_a_held_value_between_convolutions_keeps_its_order():
     assert_close(doubled, expected * 2)
 
 
-def test_gradients_for_each_example():
+def test_gradients_for_each_example(thorough_device):
     ours, theirs = twins(lambda nn: nn.Sequential(nn.Conv2d(4, 2, 3, 2, 1), nn.MaxPool2d(2)))
     grads = lg.vmap(lambda x: lg.grad(lambda model: model(x).sum())(ours))(lg.asarray(IMAGES))
     theirs(torch.tensor(IMAGES[1])).sum().backward()
     assert_close(grads["0.weight"][1], theirs[0].weight.grad)
 
 
-def test_a_convolution_takes_a_run_time_length():
+def test_a_convolution_takes_a_run_time_length(thorough_device):
     ours, theirs = twins(lambda nn: nn.Conv1d(4, 6, 3, 2, 1, groups=2))
     length = lg.variable("length", 1, 11).bind(8)
     expected = theirs(torch.tensor(SIGNALS[..., :8])).detach()
@@ -194,7 +194,7 @@ def test_nothing_is_loaded_into_a_packed_model():
     assert model[0].weight.tolist() == [1, 1]
 
 
-def test_max_pool_passes_nan_on():
+def test_max_pool_passes_nan_on(thorough_device):
     x = np.array([[1, math.nan, 3, 2, -math.inf, -math.inf]], np.float32)
     assert_close(functional.max_pool1d(lg.asarray(x), 2), torch.max_pool1d(torch.tensor(x), 2))
 

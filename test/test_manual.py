@@ -23,7 +23,9 @@ def snippets(page):
         "docs/weights.md",
     ],
 )
-def test_the_snippets_run(page, tmp_path, monkeypatch):
+def test_the_snippets_run(page, tmp_path, monkeypatch, request):
+    if "save_html" in snippets(page):
+        request.getfixturevalue("graphviz")
     monkeypatch.chdir(tmp_path)  # some save files
     assert "assert" in snippets(page)
     exec(snippets(page), {})

@@ -28,7 +28,7 @@ def check_loop(function, arrays, axes):
 
 
 @pytest.mark.parametrize("axes", [(0, 0, 0), (2, None, None), (None, 1, None), (None, None, 1)])
-def test_every_primitive(axes):
+def test_every_primitive(thorough_device, axes):
     def function(x, w, at):
         joined = lg.concat([x[::-1, 1:], w.T], axis=1).contiguous().to_device("cpu")
         scaled = x * w.sum() + x.max(0) / x[1, 1]
@@ -41,7 +41,7 @@ def test_every_primitive(axes):
     check_loop(function, list(map(batch, arrays, axes)), axes)
 
 
-def test_writes():
+def test_writes(thorough_device):
     def function(x, y, shared):
         local = lg.arange(4.0, dtype=x.dtype).contiguous()
         before = local * x
@@ -64,7 +64,7 @@ def test_kernels(device):
     check_loop(function, [normal(2, 3, 2), np.array([[0, 2], [1, 1]])], (0, 0))
 
 
-def test_attention_and_scan():
+def test_attention_and_scan(thorough_device):
     def function(q, k):
         last, _ = lg.scan(lambda h, x: (lg.tanh(h + x), None), q[0, 0, 0], q[0, 0])
         return functional.scaled_dot_product_attention(q, k, k, is_causal=True), last
@@ -85,7 +85,7 @@ def doubled(out, x):
     lang.native(out, x, reads=[x], writes=[out], llvm=llvm, opencl=opencl)
 
 
-def test_quantised_weights():
+def test_quantised_weights(thorough_device):
     weight = lg.quantize(normal(32, 64).astype(np.float32), "q8_0")
     x = lg.asarray(normal(3, 2, 64), lg.float32)
 
@@ -127,7 +127,7 @@ def test_nested_and_under_jit():
     assert lg.vmap(plain_cube)(lg.ones((0, 2))).shape == (0, 2)
 
 
-def test_gradients_for_each_example():
+def test_gradients_for_each_example(thorough_device):
     model, x = nn.Linear(2, 1), normal(3, 2).astype(np.float32)
     gradients = lg.jit(lg.vmap(lg.grad(lambda m, x: m(x).sum() ** 2), (None, 0)))(model, x)
     twice = 2 * model(lg.asarray(x)).numpy()
