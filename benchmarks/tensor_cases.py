@@ -126,7 +126,7 @@ CASES = {
         convolution,
         {"torch": fused_convolution, "lazygraph": fused_convolution, "jax.numpy": jax_convolution},
     ),
-    "20 steps of tanh(h @ w), width 64": Case([(1, 64), weights(64, 64)], recurrence),
+    "20 steps of tanh(h @ w), width 64": Case([(16, 64), weights(64, 64)], recurrence),
     "matmul 256³": Case([(256, 256)] * 2, matmul),
     "odd matmul 333x777x555": Case([(333, 777), (777, 555)], matmul),
     "skinny matmul 8x2048x2048, x @ w.T": Case([(8, 2048), (2048, 2048)], lambda xp, x, w: x @ w.T),
