@@ -106,7 +106,7 @@ def test_composed_functions(device, dtype):
 def check_accuracy(limits, dtype, device):
     random = np.random.default_rng(0)
     wide = random.choice([-1, 1], 4000) * 2 ** random.uniform(-40, 40, 4000)
-    edges = np.linspace(-105, 90, 2000)  # where exp underflows and overflows
+    edges = np.linspace((-105, -750), (90, 715), 2000).ravel()  # exp underflows and overflows
     zeros = random.integers(0, 1 << 22, 1000) * np.pi / 2  # of sin and cos
     x = np.concatenate(
         [specials(dtype).astype(float), wide, random.normal(0, 2, 4000), edges, zeros]
@@ -186,6 +186,14 @@ def test_negative_integer_powers(device):
 def test_common_powers_are_exact(exponent):
     x = specials(lg.float32)
     assert_same(lg.asarray(x) ** exponent, x**exponent)
+
+
+def test_remainders_are_exact(device):
+    random = np.random.default_rng(0)
+    b = np.ldexp(random.standard_normal(8192), random.integers(-140, 80, 8192)).astype("f")
+    a = b * np.round(np.ldexp(random.standard_normal(8192), np.arange(8192) // 200)).astype("f")
+    a[::2] = np.nextafter(a[::2], a[1::2])  # a quotient that is nearly whole
+    assert_same(lg.asarray(a) % b, a % b)
 
 
 def test_floor_divide_of_large_quotients(device):

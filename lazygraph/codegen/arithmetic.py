@@ -91,13 +91,19 @@ def _integer_power(base: Register, exponent: Register) -> Register:
     return ((exponent < 0) & (base != 1) & (base != -1)).select(0, power)
 
 
+def _function(op: Math, *operands: Register) -> Register:
+    """The back end's own, or else ours. Its MOD is C's."""
+    emitter, dtype = operands[0].emitter, operands[0].dtype
+    if emitter.has(op, dtype):
+        return emitter.apply(op, *operands)
+    return transcendental.FUNCTIONS[op, dtype](*operands)
+
+
 def _on_floats(op: Math, operands: list[Register]) -> Register:
     a, b = operands[0], operands[-1]
-    if op in transcendental.FUNCTIONS and not a.emitter.has(op, a.dtype):
-        return transcendental.FUNCTIONS[op](*operands)
     if op not in (Math.FLOORDIV, Math.MOD):
-        return a.emitter.apply(op, *operands)
-    remainder, zero = a % b, a.emitter.constant(0, a.dtype)
+        return _function(op, *operands)
+    remainder, zero = _function(Math.MOD, a, b), a.emitter.constant(0, a.dtype)
     crossed = (remainder != 0) & ((remainder < 0) ^ (b < 0))
     if op is Math.MOD:
         return (remainder == 0).select(copy_sign(zero, b), crossed.select(remainder + b, remainder))

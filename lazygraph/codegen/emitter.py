@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+import numpy as np
+
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.integers import round_up
@@ -73,6 +75,7 @@ class Access:
     step: int | Register = 1
     alignment: int = 1  # of lane 0, in bytes
     mask: Register | None = None
+    is_often_unused: bool = False  # a hint: the mask may well be false in every lane
     is_uncached: bool = False  # a hint: no cache would hold what it stores until that is read
 
 
@@ -174,11 +177,12 @@ class Emitter(ABC):
         raise NotImplementedError
 
     def scale(self, value: Register, twos: Register) -> Register:
-        """A float32 times two to a whole power, which is a float32 too, and at most 250 in size."""
-        exponent = twos.to(dtypes.int32)
+        """Multiply by two to a whole power, which is a float too, within twice a float's range."""
+        info, exponent = np.finfo(value.dtype), twos.to(dtypes.int32)
         half = exponent >> 1  # two factors, so that overflow and gradual underflow come out right
         for part in (half, exponent - half):
-            value = value * ((part + 127) << 23).view(dtypes.float32)
+            field = (part + (info.maxexp - 1)).to(dtypes.unsigned(value.dtype.itemsize))
+            value = value * (field << info.nmant).view(value.dtype)
         return value
 
     def dot_pairs(self, total: Register, left: Register, right: Register) -> Register:

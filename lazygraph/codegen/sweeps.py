@@ -302,7 +302,8 @@ class Sweeper:
             )
         array, alignment = self.pointers[parameter], parameter.alignment
         place = self.access(array, dtype, point.resolve(access.address), point, alignment, mask)
-        return replace(place, is_uncached=True) if access in self.uncached else place
+        is_part = own is not None and point.width > self.target.vector  # as of a concatenation
+        return replace(place, is_often_unused=is_part, is_uncached=access in self.uncached)
 
     def prefetch(self, access: Load | Store, point: Point, ahead: int = 0) -> None:
         """It cannot fault, and so needs no mask."""

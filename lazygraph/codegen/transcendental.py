@@ -1,21 +1,44 @@
-"""Float32 functions, good to a few units in the last place, for vector code."""
+"""Real functions, good to a few units in the last place, for vector code."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ..ir import dtypes
-from ..ir.dtypes import float32, float64, int32
+from ..ir.dtypes import DType, float32, float64, int32, int64
 from ..ir.scalar import Math
 from .emitter import Register
 
-_QUARTER_HIGH = round(math.pi / 2 * 2**29) / 2**29  # its product with a count of turns is exact
-_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH + math.cos(math.pi / 2)  # with what math.pi leaves out
-_TO_INTEGER = {float32: 1.5 * 2**23, float64: 1.5 * 2**52}  # a sum with it has no fraction
+_QUARTER_TURN = Fraction("1.570796326794896619231321691639751442098584699687552910")
+_LOG_OF_TWO = {  # by base
+    math.e: Fraction("0.693147180559945309417232121458176568"),
+    2: Fraction(1),
+    10: Fraction("0.301029995663981195213738894724493027"),
+}
+
+
+class _Format(NamedTuple):
+    """A float's fields, and how many terms of each series it needs."""
+
+    word: DType
+    fraction: int  # bits
+    bias: int
+    exp_terms: int
+    expm1_terms: int
+    log_terms: int
+    wave_terms: int
+
+
+_FORMATS = {
+    float32: _Format(int32, 23, 127, 8, 8, 5, 11),
+    float64: _Format(int64, 52, 1023, 14, 15, 11, 18),
+}
 
 
 def copy_sign(magnitude: Register, sign: Register) -> Register:
@@ -36,10 +59,28 @@ def _fitted(function: Callable[[float], float], degree: int, *interval: float) -
     return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
 
 
-def _log_of_two(base: float) -> tuple[float, float]:
-    """In two parts, the first of so few bits that its product with an exponent is exact."""
-    high = round(math.log(2, base) * 512) / 512
-    return high, math.log(2, base) - high
+def _parts(constant: Fraction, bits: int, count: int) -> list[float]:
+    """All but the last have so few bits that their products with a small integer are exact."""
+    parts = []
+    for place in range(bits, bits * count, bits):
+        parts.append(round(constant * 2**place) / 2**place)
+        constant -= Fraction(parts[-1])
+    return [*parts, float(constant)]
+
+
+def _log_of_two(base: float, dtype: DType) -> list[float]:
+    return _parts(_LOG_OF_TWO[base], _FORMATS[dtype].fraction - 14, 2)
+
+
+def _unless(is_hard: Register, value: Register, op: Math, *operands: Register) -> Register:
+    """The value, except in the rare lanes that are left to the back end's slow function."""
+    emitter, any_is = value.emitter, is_hard
+    result = emitter.variable(value)
+    while (half := any_is.width // 2) > 0:
+        any_is = emitter.part(any_is, 0, half) | emitter.part(any_is, half, half)
+    with emitter.when(any_is):
+        emitter.set(result, is_hard.select(emitter.apply(op, *operands), value))
+    return emitter.get(result)
 
 
 def _power_series(x: Register, base: float, terms: int) -> Register:
@@ -48,53 +89,58 @@ def _power_series(x: Register, base: float, terms: int) -> Register:
 
 def _nearest(x: Register, factor: float = 1.0) -> Register:
     """The whole number nearest to a product, which must be small."""
-    shift = _TO_INTEGER[x.dtype]
+    shift = 1.5 * 2 ** _FORMATS[x.dtype].fraction  # a sum with it has no fraction
     return (x + shift if factor == 1 else x.fma(factor, shift)) - shift
 
 
-def exp(x: Register) -> Register:
-    vanishes = x < -104.0
-    x = vanishes.select(0.0, (x > 89.0).select(89.0, x))
-    twos, (high, low) = _nearest(x, 1 / math.log(2)), _log_of_two(math.e)
-    rest = twos.fma(-low, twos.fma(-high, x))
-    return vanishes.select(0.0, x.emitter.scale(_power_series(rest, math.e, 8), twos))
+def exp(x: Register, base: float = math.e) -> Register:
+    kind, (high, low) = _FORMATS[x.dtype], _log_of_two(base, x.dtype)
+    least, most = (math.floor(n * high) for n in (-kind.bias - kind.fraction, kind.bias + 2))
+    vanishes = x < least
+    x = vanishes.select(0.0, (x > most).select(most, x))
+    twos = _nearest(x, 1 / math.log(2, base))
+    rest = x - twos if base == 2 else twos.fma(-low, twos.fma(-high, x))
+    return vanishes.select(0.0, x.emitter.scale(_power_series(rest, base, kind.exp_terms), twos))
 
 
 def exp2(x: Register) -> Register:
-    vanishes = x < -150.0
-    x = vanishes.select(0.0, (x > 129.0).select(129.0, x))
-    twos = _nearest(x)
-    return vanishes.select(0.0, x.emitter.scale(_power_series(x - twos, 2, 8), twos))
+    return exp(x, 2)
 
 
 def expm1(x: Register) -> Register:
-    series = x * _polynomial(x, [1 / math.factorial(n) for n in range(1, 9)])
+    terms = _FORMATS[x.dtype].expm1_terms
+    series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in range(terms)])
     return (x.call(Math.ABS) < 0.5).select(series, exp(x) - 1.0)
 
 
 def tanh(x: Register) -> Register:
     size = x.call(Math.ABS)
-    grown = expm1((size > 10.0).select(10.0, size) * 2.0)
+    grown = expm1((size > 20.0).select(20.0, size) * 2.0)
     return copy_sign(grown / (grown + 2.0), x)
 
 
 def _split(x: Register) -> tuple[Register, Register]:
     """A positive number's mantissa, from sqrt(1/2) to sqrt(2), and its power of two."""
-    tiny = x < 2.0**-126
-    bits = tiny.select(x * 2.0**23, x).view(int32)
-    exponent = (bits - dtypes.to_bits(math.sqrt(0.5), float32)) >> 23
-    return (bits - (exponent << 23)).view(float32), tiny.select(exponent - 23, exponent)
+    word, fraction, bias, *_ = _FORMATS[x.dtype]
+    tiny = x < 2.0 ** (1 - bias)
+    bits = tiny.select(x * 2.0**fraction, x).view(word)
+    exponent = (bits - dtypes.to_bits(math.sqrt(0.5), x.dtype)) >> fraction
+    mantissa = (bits - (exponent << fraction)).view(x.dtype)
+    return mantissa, tiny.select(exponent - fraction, exponent).to(int32)
 
 
 def _log_series(mantissa: Register, base: float, terms: int) -> Register:
-    ratio, odd = (mantissa - 1.0) / (mantissa + 1.0), range(1, 2 * terms, 2)
-    return ratio * _polynomial(ratio * ratio, [2 / n / math.log(base) for n in odd])
+    """Twice the atanh of a ratio, taken so that rounding the ratio touches only a correction."""
+    excess = mantissa - 1.0
+    ratio = excess / (mantissa + 1.0)
+    tail = _polynomial(ratio * ratio, [2 / n for n in range(3, 2 * terms, 2)])
+    natural = ratio.fma(tail.fma(ratio * ratio, -excess), excess)
+    return natural if base == math.e else natural * (1 / math.log(base))
 
 
 def log(x: Register, base: float = math.e) -> Register:
-    mantissa, exponent = _split(x)
-    twos, series = exponent.to(float32), _log_series(mantissa, base, 5)
-    high, low = _log_of_two(base)
+    (mantissa, exponent), (high, low) = _split(x), _log_of_two(base, x.dtype)
+    twos, series = exponent.to(x.dtype), _log_series(mantissa, base, _FORMATS[x.dtype].log_terms)
     result = twos.fma(high, twos.fma(low, series))
     unusual = (x == 0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, unusual)
@@ -151,18 +197,14 @@ def _wave(x: Register, op: Math) -> Register:
     """Whole quarter turns come off in float64. Only the back end can do that for a huge angle."""
     wide = x.to(float64)
     turns = (wide * (2 / math.pi)).call(Math.ROUND)
-    rest = (wide - turns * _QUARTER_HIGH - turns * _QUARTER_LOW).to(float32)
+    for part in _parts(_QUARTER_TURN, 29, x.dtype.itemsize // 2):
+        wide = wide - turns * part
+    rest = wide.to(x.dtype)
     quadrant, square = turns.to(int32) + (op is Math.COS), rest * rest
-    terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(_FORMATS[x.dtype].wave_terms)]
     sine = (square * rest).fma(_polynomial(square, terms[3::2]), rest)
     value = ((quadrant & 1) == 0).select((x == 0).select(x, sine), _polynomial(square, terms[::2]))
-    result = x.emitter.variable(((quadrant & 2) == 0).select(value, -value))
-    is_huge = any_is = x.call(Math.ABS) > 2.0**22
-    while (half := any_is.width // 2) > 0:
-        any_is = x.emitter.part(any_is, 0, half) | x.emitter.part(any_is, half, half)
-    with x.emitter.when(any_is):
-        x.emitter.set(result, is_huge.select(x.call(op), x.emitter.get(result)))
-    return x.emitter.get(result)
+    return _unless(x.call(Math.ABS) > 2.0**22, ((quadrant & 2) == 0).select(value, -value), op, x)
 
 
 def sin(x: Register) -> Register:
@@ -189,7 +231,17 @@ def atan2(y: Register, x: Register) -> Register:
     return copy_sign((x.view(int32) < 0).select(math.pi - angle, angle), y)
 
 
-FUNCTIONS: dict[Math, Callable[..., Register]] = {
-    Math(function.__name__): function
-    for function in (exp, exp2, expm1, tanh, log, log2, log10, log1p, erf, sin, cos, atan2, pow)
+def fmod(a: Register, b: Register) -> Register:
+    """C's, but for the sign of a zero. Float64 has room for a quotient's product to be exact."""
+    quotient = (a.to(float64) / b.to(float64)).call(Math.TRUNC)
+    rest = (a.to(float64) - quotient * b.to(float64)).to(float32)
+    is_hard = (quotient.call(Math.ABS) > 2.0**28) | (b.call(Math.ABS) == math.inf)
+    return _unless(is_hard & (b != 0), rest, Math.MOD, a, b)
+
+
+_OF_BOTH = (exp, exp2, expm1, tanh, log, log2, log1p, sin, cos)
+FUNCTIONS: dict[tuple[Math, DType], Callable[..., Register]] = {
+    **{(Math(function.__name__), float64): function for function in _OF_BOTH},
+    **{(Math(f.__name__), float32): f for f in (*_OF_BOTH, log10, erf, atan2, pow)},
+    (Math.MOD, float32): fmod,
 }

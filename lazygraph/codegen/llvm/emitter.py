@@ -181,7 +181,7 @@ class LLVMEmitter(Emitter):
             return dtype == dtypes.float16 and (
                 "f16c" in self.machine.features or not self.machine.is_x86
             )
-        return dtype != float32 or op not in transcendental.FUNCTIONS
+        return (op, dtype) not in transcendental.FUNCTIONS
 
     def convert(self, value: Register, dtype: DType) -> Register:
         given, grows = value.dtype, dtype.itemsize > value.dtype.itemsize or value.dtype == bool_
@@ -226,7 +226,7 @@ class LLVMEmitter(Emitter):
         return f"{kind} {self._instruction(f'bitcast {_typed(pairs)} to {kind}')}"
 
     def scale(self, value: Register, twos: Register) -> Register:
-        if "avx512f" not in self.machine.features or value.width < 16:
+        if "avx512f" not in self.machine.features or value.width < 16 or value.dtype != float32:
             return super().scale(value, twos)
 
         def own(a: Register, b: Register) -> Register:
@@ -306,6 +306,11 @@ class LLVMEmitter(Emitter):
         text = f"getelementptr {_element(access.dtype)}, ptr {self._address(access)}, {offsets}"
         return f"<{access.width} x ptr> {self._instruction(text)}"
 
+    def any(self, mask: Register) -> Register:
+        if mask.width == 1:
+            return mask
+        return self.intrinsic(f"vector.reduce.or.v{mask.width}i1", bool_, 1, mask)
+
     def _mask(self, access: Access) -> Register:
         mask = self.constant(True, bool_) if access.mask is None else access.mask
         return self.splat(mask, access.width)
@@ -314,10 +319,13 @@ class LLVMEmitter(Emitter):
         dtype, width, mask = access.dtype, access.width, access.mask
         kind, suffix = _type(dtype, width), _suffix(dtype, width)
         step = access.step if isinstance(access.step, int) else None
-        if mask is not None and mask.width == 1:
+        if mask is not None and (mask.width == 1 or access.is_often_unused):
             result = self.variable(self.splat(self.constant(0, dtype), width))
-            with self.when(mask):
-                self.set(result, self.load(replace(access, mask=None)))
+            with self.when(self.any(mask)):
+                inner = replace(
+                    access, mask=mask if mask.width > 1 else None, is_often_unused=False
+                )
+                self.set(result, self.load(inner))
             return self.get(result)
         if mask is None and (width == 1 or step == 1):
             return self._register(
