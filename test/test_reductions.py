@@ -85,3 +85,9 @@ def test_a_reduction_of_nothing_is_a_copy():
     for result in (x.sum(()), x.max(0)):
         result[...] = 5
     assert x.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("shape", [(1031, 1100), (2, 9001, 70), (21, 5000)])
+def test_down_large_columns(device, shape):
+    array = np.random.default_rng(0).integers(-1000, 1000, shape, np.int32)
+    assert_same(lg.asarray(array).sum(-2, dtype=lg.int32), array.sum(-2, np.int32))

@@ -13,6 +13,7 @@ from ..lang.program import (
     Load,
     Loop,
     Program,
+    Reduce,
     Scratch,
     Store,
     at_start,
@@ -69,7 +70,7 @@ def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
     found: dict[Load, int] = {}
     for root, sweep in sweeps.items():
         once = (load for load in sweep.loads if volume(load.axes) == volume(sweep.axes))
-        large = {load: distance for load in once if (distance := _distance(load))}
+        large = {load: distance for load in once if (distance := _distance(load, root))}
         found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
     return found
 
@@ -86,7 +87,7 @@ def uncached(program: Program, sweeps: dict[Instruction, Sweep]) -> set[Store]:
     return {store for store in stores if nbytes(store) >= _CACHED}
 
 
-def _distance(load: Load) -> int:
+def _distance(load: Load, root: Instruction) -> int:
     """To what will be read about `DISTANCE` bytes later, if the tile is made of long runs."""
     terms, size = integers.terms(at_start(load.address)), load.dtype.itemsize
     steps = sorted(
@@ -95,6 +96,10 @@ def _distance(load: Load) -> int:
     run = 0 if isinstance(load.parameter, Scratch) else size
     while steps and steps[0][0] == run:
         run *= steps.pop(0)[1]
+    if steps and run >= 2 * LINE and isinstance(root, Reduce):
+        step, rows = steps[0]
+        if (integers.stride(load.address, root.over[0]) or 0) * size == step:
+            return step * rows  # it goes down the columns, so the next tile is all that comes later
     if run >= 2 * DISTANCE:
         return DISTANCE
     if steps and run >= 2 * LINE and run * steps[0][1] >= 2 * DISTANCE:

@@ -181,11 +181,9 @@ def _even_share(size: int, most: int, unit: int) -> int:
 
 
 def _runs_along(formula: Formula, number: int, fold: Fold) -> bool:
-    """Whether the fold's last operand is contiguous in the dimension that it reduces."""
-    return any(
-        stride(read.index, fold.variable) in (1, -1) and set(leaves(read.index)) > {fold.variable}
-        for read in formula.reads[number][-1:]
-    )
+    """Whether the last matrix that a fold reads is contiguous in the dimension that it reduces."""
+    matrices = [r for r in formula.reads[number] if set(leaves(r.index)) > {fold.variable}]
+    return any(stride(read.index, fold.variable) in (1, -1) for read in matrices[-1:])
 
 
 def _row_reduction(formula: Formula, target: Target) -> Division:
@@ -195,7 +193,13 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
     rows, columns = formula.domain[:split], formula.domain[split:]
     loops = _spend(columns, tiles.fold)
     if rows and not any(_runs_along(formula, *pair) for pair in folds.items()):
-        return Division(_spend(rows, _COLUMNS), loops, depth=tiles.fold * 2 // _COLUMNS)
+        # Long pieces of a few rows at a time, if there are enough of them, stream from memory best.
+        share = math.prod(greatest(size) for _, size in rows) // tiles.tasks
+        longest = min(greatest(rows[-1][1]), share, tiles.across)
+        width = max(round_up(longest, _COLUMNS), _COLUMNS)
+        return Division(
+            _spend(rows, width), loops, depth=_floor_power_of_two(tiles.fold * 2 // width)
+        )
 
     lengths = [min(greatest(fold.index), tiles.fold) for fold in folds.values()]
     if any(len(fold.operands) == 2 for fold in folds.values()):

@@ -24,6 +24,7 @@ class Tiles:
     attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
     frames: tuple[int, ...] = ()  # of the frame-wise rule in halves, if not a product's
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
+    across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
     scan: int = 256  # elements that a task's running total takes at once
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
@@ -49,6 +50,7 @@ CPU_TILES = Tiles(
     delta_columns=64,
     matmul_wide=(384, 128, 512),
     matmul_bytes=(258, 32, 4096),
+    across=1024,
     scan=1,
     ordered_rows=1 << 48,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..ir import dtypes, integers
@@ -15,6 +16,18 @@ from .evaluate import lock
 from .tensor import Tensor
 
 _CHUNK = 4096  # a longer reduction than one task should do is split into parts of this size
+_LARGE, _PARTS = 1 << 20, 16  # so many elements are worth splitting, into so many parts
+
+
+def _chunk(x: Tensor, axis: int, size: int) -> int:
+    """The length of the parts that an axis is reduced in, or 0 to reduce it whole."""
+    if size > MAX_ROW:
+        return _CHUNK
+    sizes, tiles = list(map(integers.greatest, x._view.shape)), x.device.target.tiles
+    rows, columns = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
+    # Else there would be few tasks, or each would read only short pieces of memory.
+    is_narrow = rows < tiles.tasks and 1 < columns < tiles.tasks * tiles.across
+    return size // _PARTS if is_narrow and math.prod(sizes) >= _LARGE else 0
 
 
 def _along(op: Math, x: Tensor, axis: int) -> Tensor:
@@ -25,10 +38,10 @@ def _along(op: Math, x: Tensor, axis: int) -> Tensor:
         return creation.full(reduced, identity(op, x.dtype), x.dtype, x.device)
     if size == 1:
         return x + False if op is Math.ADD else x.copy()  # a sum starts from +0.0
-    if isinstance(size, int) and size > MAX_ROW:
-        whole = size - size % _CHUNK
+    if isinstance(size, int) and (chunk := _chunk(x, axis, size)):
+        whole = size - size % chunk
         body = x[manipulation.along(axis, slice(whole))]
-        chunks = body.reshape(*shape[:axis], whole // _CHUNK, _CHUNK, *shape[axis + 1 :])
+        chunks = body.reshape(*shape[:axis], whole // chunk, chunk, *shape[axis + 1 :])
         total = _along(op, _along(op, chunks, axis + 1).squeeze(axis + 1), axis)
         rest = x[manipulation.along(axis, slice(whole, None))]
         return total if whole == size else elementwise.apply(op, total, _along(op, rest, axis))
