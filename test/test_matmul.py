@@ -49,6 +49,7 @@ def test_a_transposed_operand_in_blocks_with_ragged_edges(where):
     a, b = small_integers(0, (9, 1030)), small_integers(1, (70, 1030))
     left, right = (lg.asarray(x, device=open_device(where)) for x in (a, b))
     check(left @ right.T, a, b.T)
+    check(right[:37] @ right.T, b[:37], b.T)
     # Stores transpose in the same way, after a product or not.
     check((right @ right.T[:, :48]).T.copy(), b[:48], b.T)
     assert_same((right[:, :70] - 2 * right[:, 70:140].T).numpy(), b[:, :70] - 2 * b[:, 70:140].T)

@@ -167,3 +167,9 @@ def test_a_result_too_large_for_the_caches_may_start_anywhere():
         memory[start : start + size] = lg.arange(size, dtype=lg.int32, device="cpu")
         expected[start : start + size] = np.arange(size)
         assert_same(memory, expected)
+
+
+@pytest.mark.parametrize("dtype", [lg.uint8, lg.float16, lg.float64], ids=str)
+def test_transposing_each_width(dtype):
+    array = np.random.default_rng(0).integers(0, 256, (70, 37)).astype(dtype)
+    assert_same(lg.asarray(array, device="cpu").T.copy(), array.T)

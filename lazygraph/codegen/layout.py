@@ -183,12 +183,12 @@ class Layouts:
             wanted = wanted | {root.depth: fragment_columns(root.depth.extent, Digit())}
         return self.of_tile[tile] == project(wanted, tile.axes)
 
-    def vectorised(self, order: Axes) -> Layout:
-        return vectorised(order, self.target.vector, self.target.block[1])
+    def vectorised(self, order: Axes, itemsize: int = 4) -> Layout:
+        return vectorised(order, self.target.vector, self.target.block[1] * 4 // max(itemsize, 4))
 
     def _for_product(self, product: Product) -> Layout:
         if self.threads == 1:
-            return self.vectorised(product.axes)
+            return self.vectorised(product.axes, product.dtype.itemsize)
         if product.method is Method.WARPGROUP:
             rows, columns = product.axes
             return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)
@@ -201,7 +201,7 @@ class Layouts:
 
     def _for_stage(self, stage: Stage) -> Layout:
         if self.threads == 1:
-            return self.vectorised(stage.axes)
+            return self.vectorised(stage.axes, stage.dtype.itemsize)
         whole = FRAGMENT if self.target.mma else 1
         extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
         run = self._run(stage.axes[-1], stage.dtype.itemsize, whole=not self.target.mma)

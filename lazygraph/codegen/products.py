@@ -34,6 +34,7 @@ from ..lang.target import Target
 
 _MOST_REGROUPED = 64 * 128  # elements
 _FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does
+_DEEP = 256  # from this depth on, transposing a product's result costs little
 
 
 class Method(Enum):
@@ -139,8 +140,9 @@ class _Chooser(Rewriter):
         if _runs_along(right, depth):
             if rows.extent <= _FEW_ROWS:
                 return self._as_sum(dot)
-            if left not in self.bodies[-1] and right in self.bodies[-1]:
-                # One of them must be transposed: let it be the one that the loop leaves alone.
+            # One of them must be transposed: a far smaller one, or one that the loop leaves alone.
+            is_small = 4 * rows.extent <= columns.extent and depth.extent >= _DEEP
+            if is_small or (left not in self.bodies[-1] and right in self.bodies[-1]):
                 rows, columns, left, right = columns, rows, right, left
 
         method = Method.BLOCKED

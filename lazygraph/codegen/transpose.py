@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import permutations
 from typing import NamedTuple
 
+from ..ir.dtypes import bool_
 from ..ir.integers import Int, ceil_div
 from ..lang.program import Axis, Cell, Load, Store, Value, is_contiguous
 from .emitter import Access, Register, Space
@@ -49,7 +50,7 @@ def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
         across = [s for s in moved if runs_along(s, read) and not runs_along(s, written)]
         parts = [source for source in across if isinstance(source, Load)]
         turn = Turn([_value(root)] if len(across) == len(moved) else [*parts], read, written)
-        if across and turn.parts and all(part.dtype.itemsize == 4 for part in turn.parts):
+        if across and turn.parts and all(part.dtype != bool_ for part in turn.parts):
             return turn
     return None
 
