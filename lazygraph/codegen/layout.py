@@ -159,9 +159,7 @@ class Layouts:
             only_copies = self.threads == 1 or not any(in_registers)
             if isinstance(root, Stage) and only_copies:
                 chosen[root] = self._for_stage(root)
-            elif (
-                isinstance(root, Store) and isinstance(root.value, Stage) and self.product_run == 2
-            ):
+            elif self._is_regrouped(root):
                 chosen[root] = self._for_accesses([root])
             elif root not in chosen:
                 groups[frozenset(sweep.axes)].append(root)
@@ -173,6 +171,11 @@ class Layouts:
             settled.append(known[0] if known else self._for_accesses(groups[axes]))
             chosen |= dict.fromkeys(groups[axes], settled[-1])
         return chosen
+
+    def _is_regrouped(self, root: Instruction) -> bool:
+        """A staged result is stored in whole vectors, if that takes no barrier inside a loop."""
+        is_staged = isinstance(root, Store) and isinstance(root.value, Stage)
+        return is_staged and self.product_run == 2 and not self.sweeps[root].loops
 
     def _matches(self, tile: Value | Cell, root: Instruction) -> bool:
         """Whether each thread of a sweep already holds the elements of the tile that it needs."""

@@ -246,6 +246,14 @@ def _histories(
     return histories
 
 
+def _rounded(features: FrameFeatures, precision: _Precision) -> FrameFeatures:
+    """Every head reads the angles, which are then most of what a kernel moves."""
+    if precision.operand not in dtypes.HALVES:
+        return features
+    both = lg.stack([features.cos, features.sin]).astype(precision.operand)
+    return features._replace(cos=both[0], sin=both[1])
+
+
 def _check_choice(label: str, given: Any, *choices: Any) -> None:
     if given not in choices:
         known = ", ".join(map(repr, choices))
@@ -314,6 +322,7 @@ def frame_delta_rule(
 
     `output="parts"` returns `(q M, q·z)`. With `"numerator"` there is no z, and `state` is just M.
     `precision` is what the operands of matrix products are rounded to; by default the inputs' type.
+    A half type rounds the features' `cos` and `sin` too.
     """
     _check_choice("direction", direction, "forward", "reverse", "both")
     _check_choice("output", output, "quotient", "parts", "numerator")
@@ -344,7 +353,9 @@ def frame_delta_rule(
     m_state, z_state = _states(state, has_z, (batch, heads, dk, dv), rounding.wide)
 
     scans = [scan for way, scan in both.items() if direction in (way, "both")]
-    q_features, k_features = features or (None, None)
+    q_features, k_features = (
+        each and _rounded(each, rounding) for each in features or (None, None)
+    )
     m, z, *_ = *_histories(k, v, [m_state, z_state][: 1 + has_z], scans, k_features, rounding), None
     out = lg.empty(v.shape, dtype, v.device)
     denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
