@@ -34,7 +34,7 @@ def _itemsize(access: Load | Store) -> int:
     return (access if isinstance(access, Load) else access.value).dtype.itemsize
 
 
-def _foreseeable(body: list[Instruction]) -> list[Load | Store]:
+def foreseeable(body: list[Instruction]) -> list[Load | Store]:
     """The accesses to memory whose addresses are known before any value is."""
     return [
         access
@@ -47,7 +47,7 @@ def _foreseeable(body: list[Instruction]) -> list[Load | Store]:
 
 def after_product(dot: Dot, epilogue: list[Instruction]) -> list[Load | Store]:
     """Those that have a short piece of each of a product's rows."""
-    whole = (a for a in _foreseeable(epilogue) if set(axes_of(a.address)) == set(dot.axes))
+    whole = (a for a in foreseeable(epilogue) if set(axes_of(a.address)) == set(dot.axes))
     return list(whole) if dot.axes[0].extent > 1 else []
 
 
@@ -55,7 +55,7 @@ def each_trip(loop: Loop) -> list[Load | Store]:
     """The small ones that leap from one trip to the next."""
     return [
         access
-        for access in _foreseeable(loop.body)
+        for access in foreseeable(loop.body)
         if (nbytes := volume(axes_of(access.address)) * _itemsize(access)) <= _SMALL
         and abs(integers.stride(at_start(access.address), loop.counter) or 0) * _itemsize(access)
         >= max(2 * nbytes, LINE)

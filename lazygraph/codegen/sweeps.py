@@ -305,7 +305,9 @@ class Sweeper:
         is_part = own is not None and point.width > self.target.vector  # as of a concatenation
         return replace(place, is_often_unused=is_part, is_uncached=access in self.uncached)
 
-    def prefetch(self, access: Load | Store, point: Point, ahead: int = 0) -> None:
+    def prefetch(
+        self, access: Load | Store, point: Point, ahead: int = 0, is_soon: bool = True
+    ) -> None:
         """It cannot fault, and so needs no mask."""
         if access in self.uncached:
             return
@@ -313,7 +315,7 @@ class Sweeper:
         place = self.access(
             self.pointers[access.parameter], dtype, point.resolve(access.address), point
         )
-        self.emitter.prefetch(place, ahead)
+        self.emitter.prefetch(place, ahead, is_soon)
 
     def load(self, access: Access, dtype: DType) -> Register:
         loaded = self.emitter.load(access)

@@ -10,6 +10,7 @@ from ..ir.dtypes import bool_
 from ..ir.integers import Int, ceil_div
 from ..lang.program import Axis, Cell, Load, Store, Value, is_contiguous
 from .emitter import Access, Register, Space
+from .prefetch import foreseeable
 from .products import Stage
 from .spread import Spread
 from .sweeps import Point, Sweeper
@@ -60,16 +61,26 @@ def lower_turn(
 ) -> None:
     (parts, read, written), side = turn, sweeper.target.vector
     blocks = {part: sweeper.array(Space.PRIVATE, part.dtype, side * side) for part in parts}
+    loads = sweeper.layouts.sweeps[root].loads
+    accesses = foreseeable([*loads, root]) if isinstance(root, Store) else []
 
     def line(part: Value, number: Int) -> Access:
         point = Point().moved(read, 0, run=side)
         return sweeper.access(blocks[part], part.dtype, number * side + point.lane.expr, point)
+
+    def fetch(point: Point, axis: Axis) -> None:
+        """The next task's lines, of which each row has too few for the processor to foresee."""
+        later = point.moved(written, point.at[written].offset + written.extent)
+        for access in accesses:
+            if is_contiguous(access.address, axis, side):
+                sweeper.prefetch(access, later, is_soon=False)
 
     others = {a: Spread.covering(a.extent) for a in root.axes if a not in (read, written)}
     counts = [ceil_div(sweeper.valid_count(axis, Point()), side) for axis in (written, read)]
     with sweeper.sweep(others) as outer, sweeper.loop(counts[0]) as i, sweeper.loop(counts[1]) as j:
         with sweeper.loop(side) as n:  # not unrolled, since the value may be a long formula
             point = outer.moved(written, i * side + n).moved(read, j * side, run=side)
+            fetch(point, read)
             for part in parts:
                 sweeper.store(line(part, n), sweeper.value(part, point))
         for part in parts:
@@ -79,6 +90,7 @@ def lower_turn(
                 sweeper.store(place, lanes)
         with sweeper.loop(side) as n:
             point = outer.moved(read, j * side + n).moved(written, i * side, run=side)
+            fetch(point, written)
             point.known |= {part: sweeper.load(line(part, n), part.dtype) for part in parts}
             sweeper.store(target(point), sweeper.value(_value(root), point))
 
