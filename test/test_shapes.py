@@ -173,3 +173,12 @@ def test_a_result_too_large_for_the_caches_may_start_anywhere():
 def test_transposing_each_width(dtype):
     array = np.random.default_rng(0).integers(0, 256, (70, 37)).astype(dtype)
     assert_same(lg.asarray(array, device="cpu").T.copy(), array.T)
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
+def test_transposing_part_of_a_run_time_square(where):
+    array = np.random.default_rng(0).standard_normal((150, 150), np.float32)
+    x = lg.asarray(array, device=open_device(where))
+    for size in (150, 131, 17, 0):
+        part = x[: (n := lg.variable("n", 0, 150).bind(size)), :n]
+        assert_same(part - part.T, array[:size, :size] - array[:size, :size].T)

@@ -116,9 +116,8 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
     for across, along in permutations(wide if target.threads == 1 else (), 2):
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
-            return [
-                (v, size, _COLUMNS if v in (across, along) else 1) for v, size in formula.domain
-            ]
+            sides = {across: _COLUMNS, along: 4 * _COLUMNS}  # long reads matter most
+            return [(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 
 

@@ -7,13 +7,15 @@ from itertools import permutations
 from typing import NamedTuple
 
 from ..ir.dtypes import bool_
-from ..ir.integers import Int, ceil_div
+from ..ir.integers import Int, ceil_div, minimum
 from ..lang.program import Axis, Cell, Load, Store, Value, is_contiguous
 from .emitter import Access, Register, Space
 from .prefetch import foreseeable
 from .products import Stage
 from .spread import Spread
 from .sweeps import Point, Sweeper
+
+_STRIP = 16  # squares at most, which stay in the first cache
 
 
 class Turn(NamedTuple):
@@ -59,14 +61,17 @@ def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
 def lower_turn(
     sweeper: Sweeper, root: Stage | Store, turn: Turn, target: Callable[[Point], Access]
 ) -> None:
+    """A store takes a strip of squares at a time, so as to write long pieces of rows."""
     (parts, read, written), side = turn, sweeper.target.vector
-    blocks = {part: sweeper.array(Space.PRIVATE, part.dtype, side * side) for part in parts}
+    strip = min(ceil_div(written.extent, side), _STRIP) if isinstance(root, Store) else 1
+    buffers = {part: sweeper.array(Space.PRIVATE, part.dtype, strip * side**2) for part in parts}
     loads = sweeper.layouts.sweeps[root].loads
     accesses = foreseeable([*loads, root]) if isinstance(root, Store) else []
 
-    def line(part: Value, number: Int) -> Access:
+    def line(part: Value, square: Int, number: Int) -> Access:
         point = Point().moved(read, 0, run=side)
-        return sweeper.access(blocks[part], part.dtype, number * side + point.lane.expr, point)
+        address = (square * side + number) * side + point.lane.expr
+        return sweeper.access(buffers[part], part.dtype, address, point)
 
     def fetch(point: Point, axis: Axis) -> None:
         """The next task's lines, of which each row has too few for the processor to foresee."""
@@ -76,22 +81,28 @@ def lower_turn(
                 sweeper.prefetch(access, later, is_soon=False)
 
     others = {a: Spread.covering(a.extent) for a in root.axes if a not in (read, written)}
-    counts = [ceil_div(sweeper.valid_count(axis, Point()), side) for axis in (written, read)]
-    with sweeper.sweep(others) as outer, sweeper.loop(counts[0]) as i, sweeper.loop(counts[1]) as j:
-        with sweeper.loop(side) as n:  # not unrolled, since the value may be a long formula
-            point = outer.moved(written, i * side + n).moved(read, j * side, run=side)
-            fetch(point, read)
+    across, down = (ceil_div(sweeper.valid_count(a, Point()), side) for a in (written, read))
+    with (
+        sweeper.sweep(others) as outer,
+        sweeper.loop(ceil_div(across, strip)) as i,
+        sweeper.loop(down) as j,
+    ):
+        squares = minimum(across - i * strip, strip) if strip > 1 else 1
+        with sweeper.loop(squares) as square:
+            with sweeper.loop(side) as n:  # not unrolled, since the value may be a long formula
+                point = outer.moved(written, (i * strip + square) * side + n)
+                fetch(point := point.moved(read, j * side, run=side), read)
+                for part in parts:
+                    sweeper.store(line(part, square, n), sweeper.value(part, point))
             for part in parts:
-                sweeper.store(line(part, n), sweeper.value(part, point))
-        for part in parts:
-            places = [line(part, number) for number in range(side)]
-            lines = _transposed([sweeper.load(place, part.dtype) for place in places])
-            for place, lanes in zip(places, lines):
-                sweeper.store(place, lanes)
-        with sweeper.loop(side) as n:
-            point = outer.moved(read, j * side + n).moved(written, i * side, run=side)
-            fetch(point, written)
-            point.known |= {part: sweeper.load(line(part, n), part.dtype) for part in parts}
+                places = [line(part, square, number) for number in range(side)]
+                lines = _transposed([sweeper.load(place, part.dtype) for place in places])
+                for place, lanes in zip(places, lines):
+                    sweeper.store(place, lanes)
+        with sweeper.loop(side) as n, sweeper.loop(squares) as square:
+            point = outer.moved(read, j * side + n)
+            fetch(point := point.moved(written, (i * strip + square) * side, run=side), written)
+            point.known |= {part: sweeper.load(line(part, square, n), part.dtype) for part in parts}
             sweeper.store(target(point), sweeper.value(_value(root), point))
 
 
