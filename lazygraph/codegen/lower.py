@@ -207,7 +207,9 @@ class _Lowering:
 
         assert isinstance(root, Value | Assign)
         tile = root.cell if isinstance(root, Assign) else root
-        home = self.allocated[tile] = self.allocated.get(tile) or sweeper.allocate(tile)
+        home = self.pipelines[-1].place(tile) if self.pipelines else None
+        if home is None:
+            home = self.allocated[tile] = self.allocated.get(tile) or sweeper.allocate(tile)
         self.synchronise(root, home)
         if isinstance(root, Reduce):
             lower_reduce(sweeper, self.barriers, root, home)

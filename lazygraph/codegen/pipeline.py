@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ..ir import integers
@@ -26,7 +26,7 @@ from .emitter import ALIGNMENT, Totals
 from .multiply import start_product
 from .products import Method, Product, Stage
 from .spread import Layout
-from .sweeps import Point, Sweeper
+from .sweeps import Home, Point, Sweeper
 
 _MOST_COPIES = 4
 _EXCHANGE_BYTES = 8 << 10  # of local memory, left for reductions
@@ -41,17 +41,26 @@ class Pipeline:
         running = [product for product in products if product.method is Method.WARPGROUP]
         self.loads = self._operands()  # by the tile that each is copied to
         # A warpgroup has few others to take turns with, so it must not wait for any load at all.
-        for more in (self._others() if running else {}, {}):
-            if (copies := self._most_copies(self.loads | more)) > 1:
-                break
-        self.copies, self.loads = copies, self.loads | more if copies > 1 else {}
-        sweeper.layouts.shared.update(self.loads)
-        self.homes = {tile: sweeper.allocate(tile, copies) for tile in self.loads}
+        if running and self._most_copies(wider := self.loads | self._others()):
+            self.loads = wider
 
         # Products that only add to their cells run on into the next trip, and keep a copy busy.
+        # Operands that the loop computes then take turns in two places, and make a trip long
+        # enough for one copy ahead to do.
         cells = {product: self._accumulator(product) for product in products}
-        can_lag = copies == _MOST_COPIES and all(cells.values())
+        operands = {operand for product in products for operand in (product.left, product.right)}
+        computed = [t for t in loop.body if isinstance(t, Value) and t in operands - {*self.loads}]
+        copies = self._most_copies(self.loads, again=computed) if all(cells.values()) else 0
+        can_lag = copies >= _MOST_COPIES - bool(computed)
         self.lagging = {product: cell for product, cell in cells.items() if cell and can_lag}
+        self.copies = copies = copies if can_lag else self._most_copies(self.loads)
+        self.loads = self.loads if copies else {}
+
+        sweeper.layouts.shared.update(self.loads)
+        self.homes = {tile: sweeper.allocate(tile, copies) for tile in self.loads}
+        self._doubled: dict[Value | Cell, Home] = {
+            tile: sweeper.allocate(tile, 2) for tile in computed if can_lag
+        }
         self._totals: list[Totals] = []
         self._ahead = copies - 1 - bool(self.lagging)
         # Starting a copy takes time, which products that run by themselves can cover.
@@ -98,26 +107,30 @@ class Pipeline:
             and all(value in self.sweeper.homes and not value.axes for value in load.inputs())
         )
 
-    def _most_copies(self, tiles: Iterable[Value]) -> int:
-        sweeper, whole = self.sweeper, self.sweeper.target.local_bytes
+    def _nbytes(self, tile: Value | Cell) -> int:
+        return self.sweeper.arrange(tile, True).size * tile.dtype.itemsize
 
-        def nbytes(tile: Value | Cell) -> int:
-            return sweeper.arrange(tile, True).size * tile.dtype.itemsize
+    def _spoken_for(self, besides: Iterable[Value]) -> int:
+        """Bytes of local memory: those in use, and those that the rest of the kernel may take."""
+        sweeper, layouts = self.sweeper, self.sweeper.layouts
+        later = map(self._nbytes, layouts.shared.difference(besides, sweeper.homes))
+        tiles = sum(round_up(nbytes, ALIGNMENT) for nbytes in (sweeper.emitter.scratch, *later))
+        reduces = any(isinstance(root, Reduce) for root in layouts.sweeps)
+        return tiles + _EXCHANGE_BYTES * reduces + sweeper.group.emulation_bytes
 
-        if not (sizes := list(map(nbytes, tiles))):
+    def _most_copies(self, tiles: Collection[Value], again: Iterable[Value] = ()) -> int:
+        """Two or more, or none. Some other tiles may need their room `again`."""
+        if not tiles:
             return 0
-        later = sweeper.layouts.shared.difference(tiles, sweeper.homes)
-        used = sum(round_up(n, ALIGNMENT) for n in (sweeper.emitter.scratch, *map(nbytes, later)))
-        used += sweeper.group.emulation_bytes
-        used += _EXCHANGE_BYTES * any(isinstance(root, Reduce) for root in sweeper.layouts.sweeps)
+        sweeper, used = self.sweeper, self._spoken_for(tiles) + sum(map(self._nbytes, again))
 
-        def fits(copies: int, room: int) -> bool:
-            taken = sweeper.spare.lacking(size * copies for size in sizes)
-            return used + taken <= room
+        def needed(copies: int) -> int:
+            return used + sweeper.spare.lacking(self._nbytes(tile) * copies for tile in tiles)
 
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
-        room = whole // 2 if fits(2, whole // 2) and not sweeper.layouts.is_alone else whole
-        return next((n for n in range(_MOST_COPIES, 1, -1) if fits(n, room)), 0)
+        room = sweeper.target.local_bytes
+        room //= 2 if needed(2) <= room // 2 and not sweeper.layouts.is_alone else 1
+        return next((n for n in range(_MOST_COPIES, 1, -1) if needed(n) <= room), 0)
 
     def _accumulator(self, product: Product) -> Assign | None:
         """The assignment of `cell = dot(left, right, cell)`, if the loop does no more with it."""
@@ -129,9 +142,14 @@ class Pipeline:
         readers = {root for root, sweep in sweeps.items() if tiles.intersection(sweep.kept)}
         writers = [root for root in inside if isinstance(root, Assign) and root.cell in tiles]
         is_sum = [root.value for root in writers] == [product] and writers[0] in self.loop.body
-        is_streamed = {product.left, product.right} <= self.loads.keys()
+        is_streamed = {product.left, product.right} <= layouts.shared
         is_private = readers == {product, *writers} and tiles.isdisjoint(layouts.shared)
         return writers[0] if is_sum and is_streamed and is_private else None
+
+    def place(self, tile: Value | Cell) -> Home | None:
+        """Where this trip must compute a tile, if it is a lagging product's operand."""
+        home = self._doubled.get(tile)
+        return home and replace(home, base=self.loop.counter.expr % 2 * home.size)
 
     def fill(self) -> None:
         """Before the loop."""

@@ -125,10 +125,13 @@ def frame_summaries(
     for tokens in lang.tiles(size, block=blocks.tokens):
         both = _vectors(k, features, (b, frame, tokens, head, depth), wide)
         ones = lang.where(tokens + columns[-1] >= 0, 1.0, 0.0)
-        values = v[b, frame, tokens, head, columns[0]], ones
+        values = v[b, frame, tokens, head, columns[0]], ones.astype(precision.operand)
         gate = beta[b, frame, tokens, head].astype(wide)
-        for keys, value, (erased, written) in zip(both, values, sums):
-            own = lang.take((keys * gate).astype(precision.operand), depth, rows)
+        # All the operands come first, so that the threads meet once for them all.
+        weighted = [(keys * gate).astype(precision.operand) for keys in both]
+        rights = [precision.round(keys) for keys in both]
+        lefts = [lang.take(keys, depth, rows) for keys in weighted]
+        for own, keys, value, (erased, written) in zip(lefts, rights, values, sums):
             erased.set(precision.dot(own, keys, erased))
             written.set(precision.dot(own, value, written))
     for (erase, write), own, (erased, written) in zip(summaries, columns, sums):

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from ...ir import dtypes
 from ...ir.dtypes import DType, float32, uint16, uint32
 from ...ir.scalar import Math
 from ..emitter import Access, Array, Code, Register, Slice, Totals
+from ..spread import WARP, WARPGROUP
 from .emitter import OpenCLEmitter
 
 # A build from source refuses Hopper's own instructions, so they pass through it as comments.
 HIDDEN = "// sm_90a: "
+_THREE_GROUPS = ".minnctapersm 3"
 _CONSTRAINTS = {uint16: "h", uint32: "r", float32: "f"}
 _HALVES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 
@@ -35,7 +38,10 @@ def _updated(totals: Totals) -> list[str]:
 
 def revealed(ptx: bytes) -> bytes:
     """A built program's text, with its hidden instructions put to use."""
-    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HIDDEN.encode(), b"")
+    text = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx.decode()).replace(HIDDEN, "")
+    if _THREE_GROUPS in text:  # which belongs in the kernel's header
+        text = re.sub(r"\.reqntid.*", rf"\g<0>\n{_THREE_GROUPS}", text.replace(_THREE_GROUPS, ""))
+    return text.encode()
 
 
 class NvidiaEmitter(OpenCLEmitter):
@@ -43,7 +49,8 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def __init__(self, is_gpu: bool) -> None:
         super().__init__(is_gpu)
-        self.uses_warpgroups = False
+        self._widest = 0  # of the warpgroup's products, in columns
+        self._has_loop = False
 
     def _asm(
         self, text: str, outputs: Sequence[DType], inputs: Sequence[str], memory: bool = False
@@ -97,9 +104,17 @@ class NvidiaEmitter(OpenCLEmitter):
     def extreme(self, op: Math, a: Register, b: Register) -> Register:
         return self._each_lane(f"{op.name.lower()}.NaN.f32 %0, %1, %2", float32, a, b)
 
+    def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
+        self._has_loop |= not unroll
+        return super().loop(count, unroll)
+
     def finish(self, name: str, threads: int) -> Code:
-        code = super().finish(name, threads)
-        return replace(code, function="") if self.uses_warpgroups else code  # it fills a group
+        if not self._widest:
+            return super().finish(name, threads)
+        if threads == WARPGROUP * WARP and self._widest <= 128 and not self._has_loop:
+            # With no trips to load ahead of, only other groups can fill its waits.
+            self.line(f'__asm__ volatile("{HIDDEN}{_THREE_GROUPS}");')
+        return replace(super().finish(name, threads), function="")  # it needs a group to itself
 
     def release_to_warpgroups(self) -> None:
         self._asm("fence.proxy.async.shared::cta", [], [], memory=True)
@@ -144,7 +159,7 @@ class NvidiaEmitter(OpenCLEmitter):
     def multiply_async(
         self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
     ) -> None:
-        self.uses_warpgroups, held = True, _updated(totals)
+        self._widest, held = max(self._widest, totals.columns), _updated(totals)
         kind = f"m64n{totals.columns}k16.f32.{_HALVES[dtype]}.{_HALVES[dtype]}"
         inputs: list[str] = []
 
