@@ -1,6 +1,7 @@
 """Devices to test on, and what is left to `--thorough` because PoCL is slow to compile it."""
 
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,11 @@ THOROUGH = pytest.mark.thorough
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_configure(config):
+    # A process that was started in the background inherits a SIGINT that is ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

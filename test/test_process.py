@@ -150,8 +150,6 @@ for place in itertools.count():
         sys.setprofile(None)
 print(place > 100, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
 """
-    # A process that was started in the background inherits a SIGINT that is ignored.
-    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + code
     assert python(code, LAZYGRAPH_DEVICE=device) == ["True", "True"]
 
 
