@@ -40,7 +40,7 @@ from ..lang.program import (
     volume,
     walk,
 )
-from .products import Stage
+from .products import Method, Product, Stage
 
 _MAX_DEPTH = 64  # of one expression, since lowering recurses on it
 _MAX_SHARED = 4  # sweeps in one loop nest, whose values must all fit in registers
@@ -128,6 +128,9 @@ class _Placer:
         self.writes: dict[Parameter | Cell, list[int]] = defaultdict(list)
         self.free: set[Instruction] = set()  # worked out from indices alone
         self.taken = taken_from(program)
+        # A warpgroup's threads hold many rows each, and would load what the rows share for each.
+        kinds = {i.method if isinstance(i, Product) else type(i) for i, _ in order}
+        self.holds_broadcasts = Method.WARPGROUP in kinds and Loop not in kinds
         for at, (instruction, _) in enumerate(order):
             if isinstance(instruction, Store | Assign):
                 self.writes[_resource(instruction)].append(at)
@@ -176,6 +179,9 @@ class _Placer:
         if isinstance(value, Reduce | Dot | Stage) or not value.axes:
             return True
         if any(len(self.sweeps[root].loops) > len(loops) for root in roots):
+            return True
+        is_broadcast = any(len(self.sweeps[root].axes) > len(value.axes) for root in roots)
+        if isinstance(value, Load) and is_broadcast and self.holds_broadcasts:
             return True
         if isinstance(value, Load | Current):
             return any(self._is_overwritten(value, root) for root in roots)
