@@ -5,6 +5,7 @@ and the better counts. Needs the `llm` and `bench` extras, and about 15 GB of di
 """
 
 import argparse
+import compileall
 import itertools
 import os
 import random
@@ -30,9 +31,12 @@ from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
 STEPS = 32  # of decoding, in each turn
-FIRST_TOKEN = (
-    "import sys; from lazygraph import llm; next(llm.load(sys.argv[1]).generate([1] * 16))"
-)
+FIRST_TOKEN = """
+import sys, time
+from lazygraph import llm
+next(llm.load(sys.argv[1]).generate([1] * 16))
+print(time.time())
+"""
 
 
 def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
@@ -190,14 +194,15 @@ def compare(path, group, options):
 
 
 def first_token(path, options):
+    compileall.compile_dir(Path(lg.__file__).parent, quiet=1)  # as installing it does
     with tempfile.TemporaryDirectory() as cache:
         settings = {"LAZYGRAPH_CACHE": cache, "LAZYGRAPH_THREADS": str(options.threads)}
 
         def run():
-            command = [sys.executable, "-c", FIRST_TOKEN, path]
-            subprocess.run(command, env=os.environ | settings, check=True)
+            began, command = time.time(), [sys.executable, "-c", FIRST_TOKEN, path]
+            return float(subprocess.check_output(command, env=os.environ | settings)) - began
 
-        cold, cached = seconds(run), statistics.median(seconds(run) for _ in range(3))
+        cold, cached = run(), statistics.median(run() for _ in range(3))
     print(f"first token, from starting Python: {cold:.1f} s cold and {cached:.1f} s cached")
 
 
