@@ -544,3 +544,22 @@ def test_a_pure_kernel_is_traced_once_for_each_kind_of_call():
         for value in (2, 5):
             assert scaled(x, bound(value, 9)) == (host * value).tobytes()
     assert len(traced) == 11
+
+
+@lg.kernel
+def multiply_in_place(x, mirrored, w):
+    rows, depth = lang.span(x.shape[0]), lang.span(x.shape[1])
+    columns = lang.twin(depth)
+    x[rows, columns] = lang.dot(x[rows, depth], w[depth, columns])
+    total = lang.carry(lang.dot(x[rows, depth], w[depth, columns]))
+    total += x[x.shape[0] - 1 - rows, columns]
+    mirrored[rows, columns] = total
+
+
+def test_what_follows_a_product_waits_for_all_of_it_where_it_must():
+    """A CPU finishes a product's first columns, and runs what follows on them, before its last."""
+    x, w = small_integers(0, (13, 128)), small_integers(1, (128, 128))
+    got, mirrored = lg.asarray(x, device="cpu"), lg.empty(x.shape, device="cpu")
+    multiply_in_place(got, mirrored, lg.asarray(w, device="cpu"))
+    assert_same(got, x @ w)
+    assert_same(mirrored, x @ w @ w + (x @ w)[::-1])

@@ -24,9 +24,10 @@ from ..lang.program import (
 from .placement import Sweep
 
 LINE = 64  # bytes
-DISTANCE = 4096  # bytes ahead, in a stream
+DISTANCE = 2048  # bytes ahead, in a stream
 TRIPS = 4  # ahead, in a loop
 _CACHED = 12 << 20  # bytes of a result; a larger one is gone from the caches before it is read
+_LONG = 8192  # bytes of a tile that is fetched as a stream
 _SMALL = 2048  # bytes of a tile that is fetched whole
 
 
@@ -100,8 +101,8 @@ def _distance(load: Load, root: Instruction) -> int:
         step, rows = steps[0]
         if (integers.stride(load.address, root.over[0]) or 0) * size == step:
             return step * rows  # it goes down the columns, so the next tile is all that comes later
-    if run >= 2 * DISTANCE:
+    if run >= _LONG:
         return DISTANCE
-    if steps and run >= 2 * LINE and run * steps[0][1] >= 2 * DISTANCE:
+    if steps and run >= 2 * LINE and run * steps[0][1] >= _LONG:
         return integers.ceil_div(DISTANCE, run) * steps[0][0]
     return 0

@@ -19,6 +19,7 @@ class Tiles:
     attention_half: tuple[int, int]
     attention_tasks: int  # the keys are split until there are about this many tasks
     delta_columns: int
+    delta_step_columns: int = 0  # if more, for one token: whole rows of the state make one stream
     matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
     attention_wide: tuple[int, int] | None = None  # in halves, for heads of 129 to 256
     attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
@@ -46,9 +47,10 @@ CPU_TILES = Tiles(
     matmul_half=(192, 64, 4096),
     attention=(192, 96),
     attention_half=(192, 96),
-    attention_tasks=1,
+    attention_tasks=16,
     delta_columns=64,
     matmul_wide=(384, 128, 1024),
+    delta_step_columns=256,
     matmul_bytes=(258, 32, 4096),
     across=1024,
     scan=1,

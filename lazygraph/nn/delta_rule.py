@@ -131,5 +131,6 @@ def gated_delta_rule(
         in_chunks(out, state, inputs, scale, normalize, operand)
     else:
         decay = lg.exp(g.astype(state.dtype, copy=False))
-        delta_rule(out, state, q, k, v, decay, beta, lengths, scale, normalize, tiles.delta_columns)
+        width = max(tiles.delta_columns, tiles.delta_step_columns * (greatest(unwrap(time)) == 1))
+        delta_rule(out, state, q, k, v, decay, beta, lengths, scale, normalize, width)
     return out
