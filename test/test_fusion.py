@@ -3,6 +3,7 @@
 import networkx as nx
 import numpy as np
 import pytest
+from oracle import open_device
 
 import lazygraph as lg
 from lazygraph import lang
@@ -135,18 +136,30 @@ def test_a_prologue_is_not_moved_past_a_write_to_its_input(device):
     np.testing.assert_allclose(held.numpy(), x + normed(x) @ w.T, atol=1e-4)
 
 
-def test_a_decode_step_waits_at_most_six_times_a_layer():
+@pytest.mark.parametrize("where", ["cpu", "fragments"])
+@pytest.mark.parametrize("kind", ["full_attention", "linear_attention"])
+def test_a_decode_step_waits_at_most_six_times_a_layer(where, kind):
+    device = open_device(where)
+
     def phases(layers):
-        small = {"intermediate_size": 512, "vocab_size": 64}
+        small = {"intermediate_size": 512, "vocab_size": 64, "layer_types": [kind] * layers}
         config = Config(bench.QWEN35_SHAPE | small | {"num_hidden_layers": layers})
-        decoder = loading.assemble(config, bench.random_weights(config), "cpu", exact=False)
-        state = decoder.initial_state(64, lg.float16)
+        decoder = loading.assemble(config, bench.random_weights(config), device, exact=False)
+        state = decoder.initial_state(4096, lg.float16)
         tensors = [tensor for layer in state for tensor in layer]
         lg.realize(*tensors)
-        out = decoder(lg.asarray([1], device="cpu"), lg.variable("at", 0, 63).bind(5), state)
+        out = decoder(lg.asarray([1], device=device), lg.variable("at", 0, 4095).bind(5), state)
         return nx.dag_longest_path_length(lg.plan(out, *tensors).graph)
 
-    assert phases(8) - phases(4) <= 4 * 6
+    assert phases(3) - phases(2) <= 6
+
+
+def test_the_parts_of_a_split_product_fuse_with_their_use(device):
+    x, w = draw((3, 40), (192, 40))
+    a, b, c = lg.split(lg.asarray(x).realize() @ lg.asarray(w).realize().T, 3, -1)
+    out, (first, second, third) = silu(a) * b + c, np.split(x @ w.T, 3, -1)
+    assert len(lg.plan(out).kernels) == 1
+    np.testing.assert_allclose(out.numpy(), first * logistic(first) * second + third, atol=1e-4)
 
 
 def test_independent_large_temporaries_are_not_all_held_at_once():

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conftest import THOROUGH
 from oracle import assert_same, open_device, small_integers
 
 import lazygraph as lg
@@ -115,6 +116,15 @@ def test_infinities_stay_in_their_row_and_column(where):
         expected = (a.astype(float)[:, :, None] * b.astype(float)).sum(1)
     got = lg.asarray(a, device=open_device(where)) @ b
     np.testing.assert_array_equal(got.numpy().astype(float), expected)
+
+
+@pytest.mark.parametrize("dtype", [lg.bfloat16, pytest.param(lg.float32, marks=THOROUGH)], ids=str)
+def test_a_warpgroup_stores_its_columns_in_whole_vectors(dtype):
+    """The rows of the right operand are shuffled in local memory, differently for each type."""
+    a, b, bias = (small_integers(n, shape) for n, shape in enumerate([(40, 200), (64, 200), 64]))
+    left, right = (lg.asarray(x, lg.bfloat16, open_device("fragments")) for x in (a, b))
+    wide = lg.matmul(left.astype(lg.float32), right.T, precision="bf16")
+    assert_same((wide + bias).astype(dtype), (a @ b.T + bias).astype(dtype))
 
 
 def test_no_depth_gives_zeros(device):

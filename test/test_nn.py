@@ -1,11 +1,13 @@
 """Layers and operators against plain float64 NumPy."""
 
 import runpy
+from itertools import pairwise
 from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
 import pytest
+from conftest import THOROUGH
 from oracle import open_device
 
 import lazygraph as lg
@@ -100,6 +102,31 @@ def test_causal_attention_over_a_cache(device, precision, tolerance):
         )
         assert_close(got, wanted, tolerance)
     assert attend.captures == 1
+
+
+def test_cached_attention_stores_each_key_once_and_attends_to_it(device):
+    q, k, v = draw(6, (2, 4, 40, 16), (2, 2, 40, 16), (2, 2, 40, 8))
+    cache = tuple(lg.full((2, 2, 70, dim), np.nan) for dim in (16, 8))
+    attend = lg.jit(lambda q, k, v, start: functional.cached_attention(q, k * 2, v, cache, start))
+    got = []
+    for start, stop in pairwise([0, 30, *range(31, 41)]):
+        parts = (lg.asarray(x[:, :, start:stop]) for x in (q, k, v))
+        got.append(attend(*parts, lg.variable("start", 0, 39).bind(start)).numpy())
+    assert_close(np.concatenate(got, 2), attention(q, k * 2, v, np.tri(40, dtype=bool)))
+    for held, wanted in zip(cache, (k * 2, v)):
+        np.testing.assert_array_equal(held[:, :, :40].numpy(), wanted)
+        assert np.isnan(held[:, :, 40:].numpy()).all()
+
+
+@THOROUGH
+@pytest.mark.parametrize("dim", [64, 256])
+def test_attention_on_warpgroups_inside_and_on_the_diagonal(dim):
+    q, k, v = draw(7, (1, 2, 150, dim), *[(1, 1, 333, dim)] * 2)
+    tensors = (lg.asarray(x, device=open_device("fragments")) for x in (q, k, v))
+    got = functional.scaled_dot_product_attention(
+        *tensors, is_causal=True, offset=183, enable_gqa=True, precision="f16"
+    )
+    assert_close(got, attention(q, k, v, np.tri(150, 333, 183, bool)), 1e-3)
 
 
 def test_attention_with_a_length_and_an_offset_for_each_row(device):
