@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,11 @@ def download(tensor: Tensor) -> np.ndarray:
         view, region = _bound(tensor)
         if 0 in view.shape:
             return np.empty(view.shape, tensor.dtype)
-        is_sparse = region.stop - region.start > 2 * region.nbytes + _SPARSE_BYTES
-        is_sparse &= tensor.device.name != "cpu" and tensor._view != View.of(tensor._view.shape)
+        is_sparse = (
+            tensor.device.name != "cpu"
+            and region.stop - region.start > 2 * region.nbytes + _SPARSE_BYTES
+            and tensor._view != View.of(tensor._view.shape)
+        )
         if is_sparse or tensor._packing is not None:
             tensor = tensor.copy()
             view, region = _bound(tensor)
@@ -109,5 +113,10 @@ def for_shape(name: str, data: Any) -> np.ndarray:
 
 def _bound(tensor: Tensor) -> tuple[Any, Region]:
     """The tensor's view, with plain ints for its run-time integers, and the bytes that it spans."""
-    view = tensor._view.map(integers.evaluate)
-    return view, Region.of(view, tensor.dtype.itemsize)
+    return _bound_view(tensor._view, tensor.dtype.itemsize)
+
+
+@lru_cache(maxsize=64)  # a loop reads the same view of each of its results
+def _bound_view(view: View, itemsize: int) -> tuple[View, Region]:
+    view = view.map(integers.evaluate)
+    return view, Region.of(view, itemsize)

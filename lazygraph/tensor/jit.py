@@ -56,9 +56,9 @@ class Jitted:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or not isinstance(self._function, types.FunctionType | Jitted):
             return self
-        if trees.is_container(instance) or not hasattr(instance, "__weakref__"):
-            return types.MethodType(self, instance)
         if (key := id(instance)) not in self._methods:
+            if trees.is_container(instance) or not hasattr(instance, "__weakref__"):
+                return types.MethodType(self, instance)
             reference = weakref.ref(instance, lambda _: self._methods.pop(key, None))
             self._methods[key] = _Method(self._function, reference)
         return types.MethodType(self._methods[key], instance)
