@@ -194,7 +194,7 @@ def test_a_stream_of_frames_replays_with_its_state(device):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("table", ["portable", "hopper"])
 def test_kernels_fit_in_local_memory(table, precision):
-    device, room = open_device("fragments"), 200 << 10
+    device, room = open_device("fragments"), 227 << 10  # what a group can have on Hopper
     if table == "portable":
         room = 48 << 10
         target = replace(
