@@ -147,7 +147,7 @@ def test_ctrl_c_anywhere_is_one_interrupt_and_leaves_a_usable_model(ahead, load)
     assert stop > 500
 
 
-def test_a_long_prompt_replayed_or_not_and_in_any_chunks(device, load):
+def test_a_long_prompt_replayed_or_not_and_in_any_chunks(thorough_device, load):
     model = load()
     replayed = model.logits(LONG)
     with lg.configure(replay=False):
