@@ -47,7 +47,7 @@ def test_any_strides(device):
 )
 def test_windows(thorough_device, shape, strides, kernels):
     found, expected = check_view(288, shape, strides, 0)
-    assert len(lg.plan(found).kernels) == kernels
+    assert sum(kernel.name != "transfer" for kernel in lg.plan(found).kernels) == kernels
     assert found.tolist() == expected.tolist()
 
 
