@@ -116,7 +116,9 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
     for across, along in permutations(wide if target.threads == 1 else (), 2):
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
-            sides = {across: _COLUMNS, along: 4 * _COLUMNS}  # long reads matter most
+            # Long reads matter most, so a tile is squarer if some of them run across.
+            is_mixed = any(stride(at, across) == 1 and stride(at, along) for at in reads)
+            sides = {across: _COLUMNS * (1 + is_mixed), along: _COLUMNS * (1 if is_mixed else 4)}
             return [(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 

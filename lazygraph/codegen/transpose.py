@@ -80,6 +80,17 @@ def lower_turn(
             if is_contiguous(access.address, axis, side):
                 sweeper.prefetch(access, later, is_soon=False)
 
+    def read_square(part: Value, square: Int, corner: Point) -> list[Register]:
+        def row(number: Int) -> Register:
+            fetch(point := corner.moved(written, corner.at[written].offset + number), read)
+            return sweeper.emitter.splat(sweeper.value(part, point), side)
+
+        if isinstance(part, Load):
+            return [row(number) for number in range(side)]
+        with sweeper.loop(side) as n:  # not unrolled, since it may be a long formula
+            sweeper.store(line(part, square, n), row(n))
+        return [sweeper.load(line(part, square, number), part.dtype) for number in range(side)]
+
     others = {a: Spread.covering(a.extent) for a in root.axes if a not in (read, written)}
     across, down = (ceil_div(sweeper.valid_count(a, Point()), side) for a in (written, read))
     with (
@@ -89,14 +100,11 @@ def lower_turn(
     ):
         squares = minimum(across - i * strip, strip) if strip > 1 else 1
         with sweeper.loop(squares) as square:
-            with sweeper.loop(side) as n:  # not unrolled, since the value may be a long formula
-                point = outer.moved(written, (i * strip + square) * side + n)
-                fetch(point := point.moved(read, j * side, run=side), read)
-                for part in parts:
-                    sweeper.store(line(part, square, n), sweeper.value(part, point))
+            corner = outer.moved(written, (i * strip + square) * side)
+            corner = corner.moved(read, j * side, run=side)
             for part in parts:
                 places = [line(part, square, number) for number in range(side)]
-                lines = _transposed([sweeper.load(place, part.dtype) for place in places])
+                lines = _transposed(read_square(part, square, corner))
                 for place, lanes in zip(places, lines):
                     sweeper.store(place, lanes)
         with sweeper.loop(side) as n, sweeper.loop(squares) as square:
