@@ -1,6 +1,6 @@
 """Time ordinary float32 tensor code beside NumPy, PyTorch, torch.compile and JAX, in turns.
 
-Each case's ratio is to its fastest peer. Needs the `bench` extra, and a C++ compiler for PyTorch.
+Each case's ratio is to its fastest peer. Needs glibc, a C++ compiler and the `bench` extra.
 """
 
 import os
@@ -10,6 +10,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import argparse
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -233,6 +234,15 @@ def turn(run, seconds=0.04):
     return statistics.median(times[1:])
 
 
+def keep_freed_memory():
+    """Else, in some runs and not others, a peer's time goes on faulting in each result's pages."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from glibc's malloc.h
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
+    mallopt(arena_max, 1)
+
+
 def measure(name, case, peers, rounds):
     random = np.random.default_rng(0)
     arrays = [
@@ -250,6 +260,7 @@ def main():
     parser.add_argument("--peers", nargs="+", default=PEERS, choices=PEERS)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
+    keep_freed_memory()
     print("| Case, in ms | lazygraph |", " | ".join(options.peers), "| Ratio |")
     print("|---" * (len(options.peers) + 3) + "|")
     ratios = []
