@@ -36,7 +36,8 @@ def lower_in_blocks(
         vectors = ceil_div(run * dot.dtype.itemsize, 4 * target.vector)
         most = max(1, min(target.block[0] * target.block[1] // vectors, MOST_ROWS, rows.extent))
         even = (n for n in range(most, (2 * most - 1) // 3, -1) if rows.extent % n == 0)
-        height = next(even, most)
+        is_tall = isinstance(count, int) and count >= 8 * most  # so a short last block costs little
+        height = most if is_tall else next(even, most)
     # The rows that are left over make one block if their number is known, and else one each.
     count = _once(sweeper, integers.maximum(count, 0))
     blocks, rest = _once(sweeper, count // height), _once(sweeper, count % height)

@@ -19,6 +19,7 @@ Domain = tuple[tuple[Variable, Int], ...]
 Blocks = list[tuple[Variable, Int, int]]  # a dimension, its size, and how much is taken at a time
 
 _COLUMNS = 64  # side by side in a task that reduces across rows
+_CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
 _LEAST_HEIGHT = 32  # of a product's tile, which is halved while there are too few tasks
 
 
@@ -168,6 +169,13 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
         # Neighbouring tasks share a block of the right operand, which is usually the larger.
         return [(v, size, sizes.get(v, 1)) for v, size in reversed(formula.domain)]
 
+    if is_staged and (height, width, depth) == target.tiles.matmul_wide:
+        # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
+        is_cached = greatest(products[0].index) * rows[0].greatest <= _CACHED
+        if is_cached and _count(blocks()) < target.tiles.tasks:
+            width //= 2
+        while not is_cached and _count(blocks()) < 4 * target.tiles.tasks and height > width:
+            height //= 2
     while _count(blocks()) < target.tiles.tasks and height >= 2 * _LEAST_HEIGHT:
         height //= 2
     if is_staged:
