@@ -11,8 +11,10 @@ import numpy as np
 import lazygraph as lg
 from lazygraph.lang.target import HOPPER_TILES
 from lazygraph.nn import functional
+from lazygraph.runtime import opencl
 
 DIM = 24
+opencl._FIRST_SLAB = 2 << 20  # Oclgrind keeps some thirty bytes for each byte of it
 device = lg.get_device("opencl")
 if sys.argv[1:] == ["hopper"]:  # its layouts and barriers, with the instructions emulated
     target = replace(device.target, tiles=HOPPER_TILES, mma=True, warpgroups=True, shuffles=True)

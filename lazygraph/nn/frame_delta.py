@@ -72,7 +72,7 @@ class _Blocks(NamedTuple):
             return _Blocks(*tiles.frames)
         rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
         _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
-        tokens //= precision.wide.itemsize // 4  # local memory holds several tiles of them
+        tokens //= precision.operand.itemsize // 2  # local memory holds several tiles of them
         return _Blocks(rows, tokens, max(tiles.delta_columns, 8), depth, rows, columns)
 
 
