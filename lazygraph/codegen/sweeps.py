@@ -155,6 +155,8 @@ class Sweeper:
         self.interior = Interior()  # what is known of the trip that is being lowered
         self._streams = streams(layouts.sweeps) if layouts.threads == 1 else {}
         self.uncached = uncached(program, layouts.sweeps) if layouts.threads == 1 else set()
+        moving = [counter for counter in program.grid if counter.stop != 1]
+        self.next_task: dict[Atom, Int] = {counter: counter.expr + 1 for counter in moving[-1:]}
         self._names = itertools.count()
         self._private_bytes = 0
         self.spare = Spare()

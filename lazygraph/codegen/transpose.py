@@ -75,7 +75,7 @@ def lower_turn(
 
     def fetch(point: Point, axis: Axis) -> None:
         """The next task's lines, of which each row has too few for the processor to foresee."""
-        later = point.moved(written, point.at[written].offset + written.extent)
+        later = Point(point.at, point.lane, sweeper.next_task)
         for access in accesses:
             if is_contiguous(access.address, axis, side):
                 sweeper.prefetch(access, later, is_soon=False)
