@@ -70,7 +70,8 @@ def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
     """
     found: dict[Load, int] = {}
     for root, sweep in sweeps.items():
-        once = (load for load in sweep.loads if volume(load.axes) == volume(sweep.axes))
+        most = max((volume(load.axes) for load in sweep.loads), default=0)
+        once = (load for load in sweep.loads if volume(load.axes) == most)  # the rest are cached
         large = {load: distance for load in once if (distance := _distance(load, root))}
         found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
     return found
