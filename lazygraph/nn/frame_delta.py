@@ -170,7 +170,9 @@ def frame_delta_rule(
     q_features, k_features = (
         each and _rounded(each, rounding) for each in features or (None, None)
     )
-    m, z, *_ = *_histories(k, v, [m_state, z_state][: 1 + has_z], scans, k_features, rounding), None
+    states = [m_state, z_state] if has_z else [m_state]
+    histories = _histories(k, v, states, scans, k_features, rounding)
+    m, z = histories[0], histories[1] if has_z else None
     out = lg.empty(v.shape, dtype, v.device)
     denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
     frame_outputs(out, denominator, q, m, z, q_features, rounding, Blocks.of(q, rounding))
