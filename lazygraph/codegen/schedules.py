@@ -219,5 +219,5 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
             height //= 2
     else:
         work = max(*lengths, min(math.prod(greatest(size) for _, size in columns), tiles.fold))
-        height = _floor_power_of_two(4 * tiles.map // work)
+        height = _floor_power_of_two(tiles.fold // work)  # each pass finds its rows in the cache
     return Division(_spend(rows, height), loops, depth=tiles.fold)
