@@ -150,3 +150,10 @@ def test_a_transposed_operand_is_never_gathered(depth):
     q, k = (lg.empty((3, 128, depth), device=open_device("cpu")) for _ in range(2))
     (kernel,) = lg.plan(q @ k.mT).kernels
     assert "gather" not in kernel.source
+
+
+def test_a_few_rows_prefetch_only_their_own_columns():
+    """A count of rows known only at run time once fetched whole rows of the right operand."""
+    x, w = (lg.empty(shape, device=open_device("cpu")) for shape in [(4, 32), (32, 100_000)])
+    (kernel,) = lg.plan(x[: lg.variable("rows", 1, 4).bind(3)] @ w).kernels
+    assert 0 < kernel.source.count("call void @llvm.prefetch") < 100

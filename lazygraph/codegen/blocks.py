@@ -71,8 +71,7 @@ class _Blocks:
         self.finish, self.later, self.is_passing = finish, later, dot not in sweeper.homes
         self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
         self.share = 0  # the bytes of it that each step of the depth takes
-        if (self.stream is not None and dot.right not in sweeper.homes) or isinstance(dot, ByteDot):
-            assert self.stream is not None
+        if self.stream and (isinstance(dot, ByteDot) or dot.right not in sweeper.homes):
             steps = integers.stride(self.stream.address, dot.depth) or 0
             self.share = max(steps, 0) * self.stream.dtype.itemsize
         self.step = _once(sweeper, self.share // integers.maximum(count, _LEAST_BLOCKS) + 1)
@@ -134,11 +133,11 @@ class _Blocks:
         if stream is None or not share:
             return
         access, size = sweeper.global_access(stream, point), stream.dtype.itemsize
-        if self.count == 1:
+        width, period = (share, dot.period) if isinstance(dot, ByteDot) else (access.width, 0)
+        if integers.greatest(self.count) <= 1:
             # The first step of a period may read from the last bytes of it.
-            width, period = (share, dot.period) if isinstance(dot, ByteDot) else (access.width, 0)
             sweeper.emitter.prefetch(replace(access, width=width), DISTANCE + period * share)
-        elif number is not None:
+        elif number is not None and width * size == share:  # it is a panel, with no gaps
             lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
             ahead = (depth - k) * share + (number * depth + k) * self.step
             start = access.base + sweeper.index(ahead // size)
