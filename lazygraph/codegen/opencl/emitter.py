@@ -7,7 +7,7 @@ memory and the error word. `wrappers` makes something launchable of one such fun
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -19,6 +19,7 @@ from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space,
 from ..spread import PANEL, WARP
 from .wrappers import launched
 
+_Function = Callable[[Register], Register]
 _OPERATORS = {
     Math.ADD: "+", Math.SUB: "-", Math.MUL: "*", Math.DIV: "/", Math.MOD: "%",
     Math.AND: "&", Math.OR: "|", Math.XOR: "^", Math.SHL: "<<", Math.SHR: ">>",
@@ -53,6 +54,7 @@ class OpenCLEmitter(GroupEmitter):
         self.depth = 1
         self.numbers = itertools.count()
         self._exchange: Array | None = None
+        self._functions: list[str] = []
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -258,7 +260,7 @@ class OpenCLEmitter(GroupEmitter):
             f"KERNEL(int first, int step, int team, {thread}, SLABS, RECORD const long *record,",
             "       local uchar *scratch, global int *error) {",
         ]
-        function = "\n".join([*header, *self.entry, *self.lines, "}"])
+        function = "\n".join([*self._functions, *header, *self.entry, *self.lines, "}"])
         return Code(launched(function, threads, self.scratch), threads, self.scratch, function)
 
     # Groups. What a warp does in one instruction goes through local memory here, slowly, so that
@@ -304,38 +306,72 @@ class OpenCLEmitter(GroupEmitter):
         tied = self.apply(Math.AND if op is Math.MAX else Math.OR, a.view(uint32), b.view(uint32))
         return (a == b).select(tied.view(float32), arithmetic.compute(op, [a, b], float32, float32))
 
+    def _apart(self, body: _Function, *used: Register | Array) -> _Function:
+        """`body`, as a function that is never inlined. It can use the exchange and what is named.
+
+        The time that PoCL takes over a function with barriers is quadratic in its length.
+        """
+        name, caller = f"f{next(self.numbers)}", (self.lines, self.depth)
+        types = {"thread": "int"}
+        for item in (*used, self._exchange) if self._exchange else used:
+            if isinstance(item, Array):
+                types[item.name] = "local uchar *"
+            elif item.code[0].isidentifier():
+                types[item.code[0]] = c_type(item.dtype)
+        self.lines, self.depth = [], 1
+        result = body(Register(self, ("number",), int32, 1))
+        parameters = ", ".join(f"{kind} {passed}" for passed, kind in types.items())
+        header = (
+            f"__attribute__((noinline)) {c_type(result.dtype)} {name}(int number, {parameters})"
+        )
+        self._functions += [header + " {", *self.lines, f"  return {result.code[0]};", "}"]
+        self.lines, self.depth = caller
+        passed = ", ".join(types)
+        return lambda number: self.register(result.dtype, [f"{name}({number.code[0]}, {passed})"])
+
+    def _place_in_fragment(self) -> tuple[Register, Register]:
+        """This thread's row, and the first of its two columns."""
+        return (self.thread() & 31) >> 2, (self.thread() & 3) * 2
+
+    def _published_half(self, line: Register, k: Register, word: Register) -> Register:
+        pair = self._from_lane(line * 4 + ((k & 7) >> 1), word)
+        return (pair >> ((k & 1) * 16).view(uint32)).to(uint16)
+
+    def _dot(self, dtype: DType, halves: Callable[[Register], Sequence[Register]]) -> Register:
+        total = self.variable(self.constant(0, float32))
+        with self.loop(self.constant(16, int32)) as k:
+            a, b = (arithmetic.cast(half, dtype, float32) for half in halves(k))
+            self.set(total, a.fma(b, self.get(total)))
+        return self.get(total)
+
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
-        self._publish([row.base.to(int32)])
-        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
-        words = []
-        for matrix in range(4):
-            halves = []
+        def word(matrix: Register) -> Register:
+            (group, pair), halves = self._place_in_fragment(), []
             for half in range(2):
                 line, column = (pair + half, group) if transposed else (group, pair + half)
                 start = self._from_lane(line + matrix * 8, 0).view(int32)
                 halves.append(self.load(replace(row, base=start + column)).to(uint32))
-            words.append(halves[0] | (halves[1] << 16))
-        return words
+            return halves[0] | (halves[1] << 16)
+
+        self._publish([row.base.to(int32)])
+        call = self._apart(word, row.array)
+        return [call(self.constant(matrix, int32)) for matrix in range(4)]
 
     def mma(
         self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
     ) -> list[Register]:
+        def product(number: Register) -> Register:
+            group, pair = self._place_in_fragment()
+
+            def halves(k: Register) -> list[Register]:
+                left = self._published_half(group, k, (k >> 3) * 2 + (number >> 1))
+                return [left, self._published_half(pair + (number & 1), k, (k >> 3) + 4)]
+
+            return self._dot(dtype, halves)
+
         self._publish(a + b)
-        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
-        totals = [self.variable(total) for total in c]
-        with self.loop(self.constant(16, int32)) as k:
-
-            def element(line: Register, number: Register) -> Register:
-                word = self._from_lane(line * 4 + ((k & 7) >> 1), number)
-                return arithmetic.cast(
-                    (word >> ((k & 1) * 16).view(uint32)).to(uint16), dtype, float32
-                )
-
-            for number, total in enumerate(totals):
-                left = element(group, (k >> 3) * 2 + number // 2)
-                right = element(pair + number % 2, (k >> 3) + 4)
-                self.set(total, left.fma(right, self.get(total)))
-        return [self.get(total) for total in totals]
+        call = self._apart(product)
+        return [total + call(self.constant(number, int32)) for number, total in enumerate(c)]
 
     def release_to_warpgroups(self) -> None:
         """A barrier is enough."""
@@ -350,25 +386,33 @@ class OpenCLEmitter(GroupEmitter):
     def multiply_async(
         self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
     ) -> None:
-        columns = totals.columns
-        group, pair = (self.thread() & 31) >> 2, (self.thread() & 3) * 2
         for step, right in enumerate(rights):
             if isinstance(lefts, Array):
                 words = (self.constant(step * 4 + word, int32) for word in range(4))
                 self._publish([self.load(Access(lefts, uint32, 1, at)) for at in words])
-            with self.loop(self.constant(16 * columns // 2, int32)) as trip:
-                k, held = trip & 15, trip >> 4
-                lower, at = held / (columns // 4), held % (columns // 4)
-                if isinstance(lefts, Array):
-                    word = self._from_lane(group * 4 + ((k & 7) >> 1), (k >> 3) * 2 + lower)
-                    a = (word >> ((k & 1) * 16).view(uint32)).to(uint16)
+            self._multiply(dtype, totals, None if isinstance(lefts, Array) else lefts[step], right)
+
+    def _multiply(self, dtype: DType, totals: Totals, left: Slice | None, right: Slice) -> None:
+        """One slice of the depth. Without a left one, that operand has been published."""
+
+        def product(held: Register) -> Register:
+            group, pair = self._place_in_fragment()
+            lower, at = held / (totals.columns // 4), held % (totals.columns // 4)
+
+            def halves(k: Register) -> list[Register]:
+                if left is None:
+                    a = self._published_half(group, k, (k >> 3) * 2 + lower)
                 else:
-                    row = ((self.thread() >> 5) & 3) * 16 + lower * 8 + group
-                    a = self._in_slice(lefts[step], row, k)
-                b = self._in_slice(right, (at >> 1) * 8 + pair + (at & 1), k)
-                a, b = (arithmetic.cast(half, dtype, float32) for half in (a, b))
-                place = Access(totals.array, float32, 1, held)
-                self.store(place, a.fma(b, self.load(place)))
+                    a = self._in_slice(left, ((self.thread() >> 5) & 3) * 16 + lower * 8 + group, k)
+                return [a, self._in_slice(right, (at >> 1) * 8 + pair + (at & 1), k)]
+
+            return self._dot(dtype, halves)
+
+        corners = [part.corner for part in (left, right) if part]
+        call = self._apart(product, *(x.array for x in corners), *(x.base for x in corners))
+        with self.loop(self.constant(totals.columns // 2, int32)) as held:
+            place = Access(totals.array, float32, 1, held)
+            self.store(place, self.load(place) + call(held))
 
     def await_products(self, pending: int, *finished: Totals) -> None:
         """The products above are complete already."""
