@@ -6,8 +6,11 @@ import signal
 import pytest
 
 import lazygraph as lg
+from lazygraph.runtime.opencl import find_devices, is_gpu
 
 THOROUGH = pytest.mark.thorough
+# These aim at the generated code itself, so they must see what an optimiser makes of it.
+OPTIMISED = ["test_expressions", "test_lang", "test_matmul", "test_reductions"]
 
 
 def pytest_addoption(parser):
@@ -23,6 +26,18 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("thorough")])
         items[:] = [x for x in items if not x.get_closest_marker("thorough")]
+
+
+@pytest.fixture(scope="session")
+def is_hurried(request):
+    return not request.config.getoption("thorough") and not any(map(is_gpu, find_devices()))
+
+
+@pytest.fixture(autouse=True)
+def quick_builds(request, is_hurried, monkeypatch):
+    """PoCL takes half as long over a kernel that it does not optimise."""
+    if is_hurried and request.path.stem not in OPTIMISED:
+        monkeypatch.setenv("PYOPENCL_BUILD_OPTIONS", "-cl-opt-disable")
 
 
 def lacking(reason):

@@ -188,7 +188,10 @@ def test_delta_rule_with_lengths(device, per_channel):
 
 @pytest.mark.parametrize(
     "case",
-    ["random", "fast decay", "no decay", "one token repeated", "growth", "by channel", "lengths"],
+    [
+        *("random", "fast decay", "no decay", "one token repeated", "growth"),  # the same kernels
+        *(pytest.param(case, marks=THOROUGH) for case in ("by channel", "lengths")),
+    ],
 )
 def test_chunked_delta_rule_equals_the_recurrence(case):
     """Chunks run only on matrix fragments, which are emulated where there are none."""

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from conftest import lacking
+import pytest
 
 _ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -25,7 +25,7 @@ _ENVIRONMENT = {
 def launch(count, *arguments, options=(), input="", **variables):
     """Run `python *arguments` on `count` ranks."""
     if not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")):
-        lacking("needs mpiexec and mpi4py")
+        pytest.skip("needs mpiexec and mpi4py")
     folder = Path(__file__).parents[1]
     paths = os.pathsep.join([str(folder.parent), str(folder), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": paths} | variables
