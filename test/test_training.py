@@ -173,3 +173,23 @@ def test_a_resumed_run_equals_an_unbroken_one(device, tmp_path):
     command = [sys.executable, "-c", RUN + "run(sys.argv[1], 3, resume=True)", halves]
     subprocess.run(command, check=True, env=os.environ | {"LAZYGRAPH_DEVICE": device})
     assert whole.read_bytes() == halves.read_bytes()
+
+
+def test_what_would_train_or_resume_wrongly_is_refused(tmp_path):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    second.weight = first.weight
+    with pytest.raises(ValueError, match="a parameter comes twice"):
+        optim.SGD({"first": first, "second": second})
+    with pytest.raises(TypeError, match="give a device by keyword"):
+        nn.RMSNorm(2, 1e-6, "cpu")
+
+    optimizer, model = optim.SGD(first), [first, nn.Linear(2, 2).pack()]
+    optim.save_checkpoint(tmp_path / "run.safetensors", model, optimizer)
+    first.bias[...] = 7
+    with pytest.raises(ValueError, match=r"load_checkpoint: model\.1\.weight"):
+        optim.load_checkpoint(tmp_path / "run.safetensors", model, optimizer)
+    assert first.bias.tolist() == [7, 7]
+
+    optimizer.momentum = 0.9
+    with pytest.raises(ValueError, match="made with no momentum"):
+        optimizer.step(dict(first.named_parameters()))

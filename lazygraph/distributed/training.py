@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import lazygraph as lg
 
 from ..ir import dtypes
+from ..tensor import trees
 from ..tensor.containers import join, split
 from .collectives import all_reduce, broadcast
 
@@ -17,8 +18,10 @@ T = TypeVar("T")
 
 
 def replicate(*holders: Any, root: int = 0) -> None:
-    """Give these modules and optimisers, or containers of tensors, the root's values in place."""
-    states = [x.state_dict() if hasattr(x, "state_dict") else x for x in holders]
+    """Give these modules, optimisers or tensors, in any containers, the root's values."""
+    found: list[Any] = []
+    trees.flatten(holders, lambda x: isinstance(x, lg.Tensor) or hasattr(x, "state_dict"), found)
+    states = [x if isinstance(x, lg.Tensor) else x.state_dict() for x in found]
     for tensor in dict.fromkeys(split(states)[1]):
         lg.realize(tensor.assign(broadcast(tensor, root)))
 

@@ -61,6 +61,11 @@ class RMSNorm(Module):
         dtype: Any = lg.float32,
         centered: bool = False,
     ) -> None:
+        if not isinstance(elementwise_affine, bool):
+            raise TypeError(
+                f"RMSNorm: elementwise_affine must be a bool, got {elementwise_affine!r}; "
+                "give a device by keyword"
+            )
         self.normalized_shape, self.eps, self.centered = normalized_shape, eps, centered
         start = 0.0 if centered else 1.0
         self.weight = (

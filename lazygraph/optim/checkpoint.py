@@ -8,6 +8,7 @@ from typing import Any
 import lazygraph as lg
 
 from ..nn.module import Module, fitting
+from ..tensor.writing import writable
 from .optimizer import Optimizer, named_tensors
 
 
@@ -29,6 +30,8 @@ def load_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: Optimiz
     """Restore both in place, and the random sequence. Nothing changes unless everything fits."""
     own = _state(model, optimizer)
     saved = fitting("load_checkpoint", own, lg.load(path, "cpu"))
+    for key in saved:
+        writable(f"load_checkpoint: {key}", own[key])
     lg.random.set_state(saved.pop("random"), optimizer.device)
     for key, value in saved.items():
         own[key].assign(value)

@@ -54,6 +54,11 @@ class Optimizer(Watched):
         self.params = list(params) if isinstance(params, Iterator) else params
         if not (parameters := self._parameters()):
             raise ValueError(f"{type(self).__name__}: found no parameters to optimise")
+        if len(set(map(id, parameters.values()))) < len(parameters):
+            raise ValueError(
+                f"{type(self).__name__}: a parameter comes twice, and would be stepped twice; "
+                "put the layers that share it in one Module"
+            )
         self.state = {
             key: {name: lg.zeros_like(wide(parameter)) for name in kept}
             for key, parameter in parameters.items()

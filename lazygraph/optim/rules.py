@@ -38,6 +38,8 @@ class SGD(Optimizer):
             grad = grad + self.weight_decay * value
         if not self.momentum:
             return [value - rate * grad]
+        if not state:
+            raise ValueError("SGD: it was made with no momentum, and so has no buffers for one")
         velocity = self.momentum * state[0] + push * grad
         direction = grad + self.momentum * velocity if self.nesterov else velocity
         return [value - rate * direction, velocity]

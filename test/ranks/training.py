@@ -30,7 +30,7 @@ def curve(model, optimizer, rows, combine):
 alone = network(seed=0)
 expected = curve(*alone, slice(None), lambda found: found)
 together = network(seed=RANK)
-distributed.replicate(*together)
+distributed.replicate({"model": together[0]}, together[1])
 found = curve(*together, slice(RANK, None, SIZE), lambda x: distributed.average_gradients(x, 400))
 
 assert max(expected[-5:]) < expected[0] / 2
