@@ -196,3 +196,11 @@ def test_any_of_500_kernels_is_a_search_or_a_click_away(show):
     assert page.text_content("#matches").startswith("2 found") and chosen() == 399
     page.press("#search", "Enter")
     assert chosen() == 400
+
+
+def test_the_page_outlasts_having_no_room(show, tmp_path):
+    page = show(planned(tmp_path))
+    for width in (40, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.evaluate("new Promise(go => requestAnimationFrame(() => requestAnimationFrame(go)))")
+    assert page.locator("#memory .buffer.written").count() == 1

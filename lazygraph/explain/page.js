@@ -164,6 +164,7 @@ const columnWidth = () => (byId("memory").clientWidth - PLOT.left - PLOT.right) 
 
 function drawMemory() {
   const chart = byId("memory"), column = columnWidth(), floor = chart.clientHeight - PLOT.bottom;
+  if (column <= 0 || floor <= PLOT.top) return; // as in a frame that is not laid out yet
   const x = (kernel) => PLOT.left + kernel * column;
   const y = (bytes) => floor - (bytes / Math.max(allocated, 1)) * (floor - PLOT.top);
   const band = (kernel, name) => svg("rect", {
