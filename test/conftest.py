@@ -9,8 +9,10 @@ import lazygraph as lg
 from lazygraph.runtime.opencl import find_devices, is_gpu
 
 THOROUGH = pytest.mark.thorough
-# These aim at the generated code itself, so they must see what an optimiser makes of it.
-OPTIMISED = ["test_expressions", "test_lang", "test_matmul", "test_reductions"]
+OPTIMISED = [
+    *("test_expressions", "test_lang", "test_matmul", "test_reductions"),  # aim at generated code
+    *("test_replay", "test_sampling"),  # run their kernels for longer than it takes to build them
+]
 
 
 def pytest_addoption(parser):
