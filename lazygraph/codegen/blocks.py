@@ -12,7 +12,7 @@ from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..lang.program import ByteDot, Dot, Load, Store
 from .emitter import Register, Space
-from .multiply import MOST_ROWS, along_depth, multiply_add
+from .multiply import along_depth, most_rows, multiply_add
 from .prefetch import DISTANCE, LINE
 from .products import Product, plain_load
 from .spread import Spread
@@ -33,8 +33,7 @@ def lower_in_blocks(
     if isinstance(dot, ByteDot):
         run, height = min(run, target.quantized_panel), min(target.byte_rows, rows.extent)
     else:
-        vectors = ceil_div(run * dot.dtype.itemsize, 4 * target.vector)
-        most = max(1, min(target.block[0] * target.block[1] // vectors, MOST_ROWS, rows.extent))
+        most = min(most_rows(target, run * dot.dtype.itemsize), rows.extent)
         even = (n for n in range(most, (2 * most - 1) // 3, -1) if rows.extent % n == 0)
         is_tall = isinstance(count, int) and count >= 8 * most  # so a short last block costs little
         height = most if is_tall else next(even, most)

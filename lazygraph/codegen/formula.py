@@ -89,9 +89,7 @@ class Formula:
     result: int
     address: Int
     alignments: tuple[int, ...]  # of each parameter
-    encoding: Encoding | None = (
-        None  # that the result is rounded to, in blocks of the last dimension
-    )
+    encoding: Encoding | None = None  # that the result is rounded to, along the last dimension
 
     @cached_property
     def folds(self) -> dict[int, Fold]:

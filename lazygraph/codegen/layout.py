@@ -71,7 +71,7 @@ class Layouts:
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
         totals = set(products) - {product.initial for product in products}
         crowded = sum(volume(product.axes) for product in totals) > target.threads * _ACCUMULATORS
-        self.is_alone = crowded  # a processor has no registers for a second such group
+        self.fills_processor = crowded  # which then has no registers for a second such group
         if tall := [product for product in products if product.method is Method.WARPGROUP]:
             crowded = any(product.axes[0].extent > WARPGROUP * FRAGMENT for product in tall)
         self.threads = target.threads * (2 if crowded and target.threads > 1 else 1)

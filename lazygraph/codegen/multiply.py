@@ -9,13 +9,20 @@ from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
 from ..ir.scalar import Math
 from ..lang.program import Axis, Dot, Value
+from ..lang.target import Target
 from . import arithmetic
 from .emitter import Access, Array, Register, Slice, Space, Totals
 from .products import Method, Product, plain_load
 from .spread import FRAGMENT, WARP, WARPGROUP
 from .sweeps import Home, Point, Sweeper, Swizzled
 
-MOST_ROWS = 12  # of a block
+_MOST_ROWS = 12  # of a block
+
+
+def most_rows(target: Target, row_bytes: int) -> int:
+    """Of a block of a product that registers hold."""
+    vectors = ceil_div(row_bytes, 4 * target.vector)
+    return max(1, min(target.block[0] * target.block[1] // vectors, _MOST_ROWS))
 
 
 @contextmanager
@@ -40,8 +47,7 @@ def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
     emitter, target, (rows, columns) = sweeper.emitter, sweeper.target, product.axes
     layout = sweeper.layouts.of_sweep[product]
     down, across = layout[rows], layout[columns]
-    vectors = ceil_div(across.run * product.dtype.itemsize, 4 * target.vector)
-    most = max(1, min(target.block[0] * target.block[1] // vectors, MOST_ROWS))
+    most = most_rows(target, across.run * product.dtype.itemsize)
     height = ceil_div(down.repeats, ceil_div(down.repeats, most))
     while down.repeats % height:
         height -= 1

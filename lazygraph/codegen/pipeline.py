@@ -129,7 +129,7 @@ class Pipeline:
 
         # Half of local memory if that will do, so that a second group can hide this one's barriers.
         room = sweeper.target.local_bytes
-        room //= 2 if needed(2) <= room // 2 and not sweeper.layouts.is_alone else 1
+        room //= 2 if needed(2) <= room // 2 and not sweeper.layouts.fills_processor else 1
         return next((n for n in range(_MOST_COPIES, 1, -1) if needed(n) <= room), 0)
 
     def _accumulator(self, product: Product) -> Assign | None:
@@ -190,7 +190,7 @@ class Pipeline:
         if self.loads:
             self.sweeper.group.await_copies(0)
             self.barriers.now()
-        for home in self.homes.values():
+        for home in (*self.homes.values(), *self._doubled.values()):
             self.sweeper.release(home)
 
     def _issue(self, trip: Int, tiles: Iterable[Value]) -> None:

@@ -186,7 +186,7 @@ class _Placer:
         if isinstance(value, Load | Current):
             return any(self._is_overwritten(value, root) for root in roots)
         if not isinstance(value, Apply):
-            return False  # it only reads a kept tile
+            return False  # it reads a kept tile, or is a few instructions on words
         if value.op is Math.CAST and not isinstance(value.operands[0], Apply):
             return False
         root, *others = roots

@@ -99,7 +99,7 @@ class Total:
         if root.operand not in sweeper.homes and (factors := _factors(root)):
             a, b = (sweeper.value(factor, point) for factor in factors)
             updated = a.fma(b, so_far)
-        elif isinstance(quads := root.operand, Quads):
+        elif isinstance(quads := root.operand, Quads) and quads not in sweeper.homes:
             a, b = (sweeper.value(word, point) for word in (quads.signed, quads.unsigned))
             updated = sweeper.emitter.dot_quads(so_far, a, b, 8)
         else:

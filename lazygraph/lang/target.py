@@ -3,6 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class FrameTiles(NamedTuple):
+    """Those of the frame-wise delta rule."""
+
+    rows: int  # of a summary, in one task
+    tokens: int  # that a summary takes at a time
+    state_columns: int  # in one task of the scan
+    depth: int
+    outputs: int  # tokens in one task of the last phase
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -21,9 +33,10 @@ class Tiles:
     delta_columns: int
     delta_step_columns: int = 0  # if more, for one token: whole rows of the state make one stream
     matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
+    matmul_wide: tuple[int, int, int] | None = None  # for a large right operand that lies in rows
     attention_wide: tuple[int, int] | None = None  # in halves, for heads of 129 to 256
     attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
-    frames: tuple[int, ...] = ()  # of the frame-wise rule in halves, if not a product's
+    frames: FrameTiles | None = None  # in halves, if they are not a product's
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
     across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
     scan: int = 256  # elements that a task's running total takes at once
@@ -34,8 +47,6 @@ class Tiles:
             return self.attention
         special = self.attention_narrow if queries <= 32 or head > 256 else self.attention_wide
         return special if special and (queries <= 32 or head > 128) else self.attention_half
-
-    matmul_wide: tuple[int, int, int] | None = None  # for a large right operand that lies in rows
 
 
 CPU_TILES = Tiles(
@@ -87,7 +98,7 @@ HOPPER_TILES = replace(
     attention_wide=(128, 64),
     attention_narrow=(64, 32),
     delta_chunk=(64, 64),
-    frames=(128, 32, 32, 128, 64, 128),
+    frames=FrameTiles(rows=128, tokens=32, state_columns=32, depth=128, outputs=64, columns=128),
 )
 
 

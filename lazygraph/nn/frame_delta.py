@@ -9,11 +9,11 @@ import lazygraph as lg
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from .frame_kernels import (
-    Blocks,
     FrameFeatures,
     Part,
     Precision,
     Summary,
+    blocks_for,
     frame_outputs,
     frame_scan,
     frame_summaries,
@@ -39,7 +39,7 @@ def _histories(
 ) -> list[Any]:
     """The M that each frame's queries read, and the z if `states` has a place for one."""
     (batch, frames, _, heads, dk), widths = k.shape, [v.shape[4], 1][: len(states)]
-    blocks, wide = Blocks.of(k, precision), precision.wide
+    blocks, wide = blocks_for(k, precision), precision.wide
 
     def matrices(columns: int, dtype: DType) -> lg.Tensor:
         return lg.empty((batch, frames, heads, dk, columns), dtype, k.device)
@@ -175,5 +175,5 @@ def frame_delta_rule(
     m, z = histories[0], histories[1] if has_z else None
     out = lg.empty(v.shape, dtype, v.device)
     denominator = lg.empty(beta.shape, dtype, v.device) if output == "parts" else None
-    frame_outputs(out, denominator, q, m, z, q_features, rounding, Blocks.of(q, rounding))
+    frame_outputs(out, denominator, q, m, z, q_features, rounding, blocks_for(q, rounding))
     return out if denominator is None else (out, denominator)

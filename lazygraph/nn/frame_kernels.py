@@ -18,6 +18,7 @@ import lazygraph as lg
 from .. import lang
 from ..ir import dtypes
 from ..ir.dtypes import DType
+from ..lang.target import FrameTiles
 
 
 class FrameFeatures(NamedTuple):
@@ -54,23 +55,14 @@ class Precision(NamedTuple):
         return lang.dot(self.round(left), self.round(right), initial)
 
 
-class Blocks(NamedTuple):
-    rows: int  # of a summary, in one task
-    tokens: int  # that a summary takes at a time
-    state_columns: int  # in one task of the scan
-    depth: int
-    outputs: int  # tokens in one task of the last phase
-    columns: int
-
-    @staticmethod
-    def of(x: lg.Tensor, precision: Precision) -> Blocks:
-        tiles, is_half = x.device.target.tiles, precision.operand in dtypes.HALVES
-        if is_half and tiles.frames and x.shape[4] <= tiles.frames[0]:
-            return Blocks(*tiles.frames)
-        rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
-        _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
-        tokens //= precision.operand.itemsize // 2  # local memory holds several tiles of them
-        return Blocks(rows, tokens, max(tiles.delta_columns, 8), depth, rows, columns)
+def blocks_for(x: lg.Tensor, precision: Precision) -> FrameTiles:
+    tiles, is_half = x.device.target.tiles, precision.operand in dtypes.HALVES
+    if is_half and tiles.frames and x.shape[4] <= tiles.frames.rows:
+        return tiles.frames
+    rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
+    _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
+    tokens //= precision.operand.itemsize // 2  # local memory holds several tiles of them
+    return FrameTiles(rows, tokens, max(tiles.delta_columns, 8), depth, rows, columns)
 
 
 class Summary(NamedTuple):
@@ -112,7 +104,7 @@ def frame_summaries(
     beta: Any,
     features: FrameFeatures | None,
     precision: Precision,
-    blocks: Blocks,
+    blocks: FrameTiles,
 ) -> None:
     """A task sums a block of rows over one frame."""
     (batch, frames, size, heads, dk), wide = k.shape, precision.wide
@@ -139,7 +131,7 @@ def frame_summaries(
 
 @lg.kernel
 def frame_scan(
-    parts: list[Part], g: Any, reverse: bool, precision: Precision, blocks: Blocks
+    parts: list[Part], g: Any, reverse: bool, precision: Precision, blocks: FrameTiles
 ) -> None:
     """The state's columns are independent, so a task keeps a block of them for all the frames."""
     batch, _, heads, _, dv = parts[0].history.shape
@@ -153,7 +145,12 @@ def frame_scan(
 
 
 def _scan_columns(
-    part: Part, g: Any, own: tuple[Any, ...], reverse: bool, precision: Precision, blocks: Blocks
+    part: Part,
+    g: Any,
+    own: tuple[Any, ...],
+    reverse: bool,
+    precision: Precision,
+    blocks: FrameTiles,
 ) -> None:
     ((erase, write), history, other, state), (b, head, columns) = part, own
     (_, frames, _, dk, _), wide = write.shape, precision.wide
@@ -190,7 +187,7 @@ def frame_outputs(
     z: Any,
     features: FrameFeatures | None,
     precision: Precision,
-    blocks: Blocks,
+    blocks: FrameTiles,
 ) -> None:
     """Given `z`, it stores the `denominator`, or divides by it if there is nowhere to store it."""
     batch, frames, size, heads, dv = out.shape

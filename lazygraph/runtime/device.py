@@ -84,7 +84,7 @@ class Kernel:
     program: Program
     code: Code
     handle: Any
-    entry: int = 0  # the address of its function, on a CPU
+    entry: int = 0  # its function's address on a CPU; on OpenCL this word is the error word
 
 
 class Launch(NamedTuple):

@@ -85,9 +85,8 @@ def _open(name: str) -> Device:
 
 
 def all_devices() -> tuple[Device, ...]:
-    from .opencl import find_devices
-
-    return get_device("cpu"), *(get_device(f"opencl:{n}") for n in range(len(find_devices())))
+    count = 0 if _is_forked() else len(opencl_devices())
+    return get_device("cpu"), *(get_device(f"opencl:{n}") for n in range(count))
 
 
 def best_device() -> Device:

@@ -61,9 +61,7 @@ class FormulaWriter:
         self.constants: dict[Variable, int] = {}
         self.states: set[int] = set()
         self.names: dict[str, None] = {}
-        self.has_rows = (
-            False  # a reduction depends on its leading dimensions, so they keep their order
-        )
+        self.has_rows = False  # a reduction depends on leading dimensions, which keep their order
 
     def write(self, into: int | None = None) -> Fused:
         """With `into`, a STORE's value goes to that buffer, and not to its target."""

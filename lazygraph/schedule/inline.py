@@ -122,7 +122,8 @@ def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:
         return False
     elements = 0
     for instruction, within in walk(program.body):
-        if isinstance(instruction, Dot | Take | Once):  # whose operands must keep every axis
+        # A product's or a take's operands must keep every axis, and a prologue has no pointer.
+        if isinstance(instruction, Dot | Take | Once):
             return False
         if isinstance(instruction, Load):
             if step.pointers[instruction.parameter.number][0] != producer.pointers[0][0]:
