@@ -157,7 +157,7 @@ from .tensor.sets import isin, unique_all, unique_counts, unique_inverse, unique
 from .tensor.sorting import argsort, sort, top_k
 from .transforms import checkpoint, grad, value_and_grad, vmap
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __array_api_version__ = "2025.12"
 newaxis = None
 # Pickles name these, and must outlast the files that define them.
