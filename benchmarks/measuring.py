@@ -1,0 +1,44 @@
+"""What the benchmarks share: timing in turns, and tables in Markdown."""
+
+import statistics
+import time
+
+
+def seconds(action, *arguments, clock=time.perf_counter):
+    began = clock()
+    action(*arguments)
+    return clock() - began
+
+
+def wait_until_idle():
+    """A library's threads spin for a while after its work, and would slow the next one's."""
+    for _ in range(100):
+        if seconds(time.sleep, 0.01, clock=time.process_time) < 0.001:
+            return
+
+
+def turn(run, least=0.04):
+    """The median time of the calls in `least` seconds, after one that wakes the threads."""
+    wait_until_idle()
+    run()
+    times = []
+    while len(times) < 2 or sum(times) < least:
+        times.append(seconds(run))
+    return statistics.median(times)
+
+
+def in_turns(runs, rounds, measure=turn):
+    """The median time of each, by name. They take turns, since a machine's speed drifts."""
+    taken = [{name: measure(run) for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(times[name] for times in taken) for name in runs}
+
+
+def heading(*columns):
+    """Start a table. Its rows are printed as they are measured."""
+    print()
+    row(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
