@@ -1,4 +1,9 @@
 """From formulas and tile programs to source code.
 
-formula -> schedules -> tiling -> products -> placement -> layout -> lower -> llvm/ or opencl/
+fused/          writes a fused graph kernel as a tile program, which a user's kernel is already
+lower.py        the driver, from any tile program to source:
+  passes/         decides how its products run, which tiles are kept, and in what layouts
+  sweeps/         writes the loop nests that follow from those decisions, as calls to an emitter
+emitter.py      what a back end supplies; `arithmetic` and `transcendental` build on it
+llvm/, opencl/  the back ends
 """

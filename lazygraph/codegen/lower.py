@@ -29,20 +29,20 @@ from ..lang.program import (
 )
 from ..lang.target import Target
 from ..lang.work import grows_with
-from . import prefetch
-from .barriers import Barriers
-from .blocks import lower_in_blocks
 from .emitter import Code, Emitter, GroupEmitter, Register, Space
-from .interior import Interior, find_interior
-from .layout import Layouts
-from .multiply import lower_product
-from .pipeline import Pipeline
-from .placement import is_injective, last_uses, place, shared_nests, taken_from
-from .products import Product, Stage, choose_products
-from .reduce import Total, across_lanes, lower_reduce
-from .spread import Layout, project
-from .sweeps import Home, Point, Sweeper
-from .transpose import find_turn, lower_turn
+from .passes import prefetch
+from .passes.interior import Interior, find_interior
+from .passes.layout import Layouts
+from .passes.placement import is_injective, last_uses, place, shared_nests, taken_from
+from .passes.products import Product, Stage, choose_products
+from .passes.spread import Layout, project
+from .sweeps.barriers import Barriers
+from .sweeps.blocks import lower_in_blocks
+from .sweeps.multiply import lower_product
+from .sweeps.pipeline import Pipeline
+from .sweeps.reduce import Total, across_lanes, lower_reduce
+from .sweeps.sweeper import Home, Point, Sweeper
+from .sweeps.transpose import find_turn, lower_turn
 
 
 def lower(program: Program, target: Target, emitter: Emitter) -> Code:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..codegen.formula import (
+from ..codegen.fused.formula import (
     Choose,
     Compute,
     Count,

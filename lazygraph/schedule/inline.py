@@ -13,8 +13,8 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ..codegen.formula import Formula
-from ..codegen.join import with_producer, with_prologue
+from ..codegen.fused.formula import Formula
+from ..codegen.fused.join import with_producer, with_prologue
 from ..ir.integers import greatest
 from ..ir.region import Region
 from ..lang.program import Dot, Load, Loop, Native, Once, Take, volume, walk

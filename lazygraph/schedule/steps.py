@@ -8,8 +8,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..codegen.formula import Formula, Read
-from ..codegen.tiling import tile_program
+from ..codegen.fused.formula import Formula, Read
+from ..codegen.fused.tiling import tile_program
 from ..ir.dtypes import DType
 from ..ir.integers import Int
 from ..ir.region import Region

@@ -16,7 +16,7 @@ from ...ir.dtypes import DType, bool_, float32, int32, int64, uint8, uint16, uin
 from ...ir.scalar import Math
 from .. import arithmetic
 from ..emitter import Access, Array, Code, GroupEmitter, Register, Slice, Space, Totals
-from ..spread import PANEL, WARP
+from ..passes.spread import PANEL, WARP
 from .wrappers import launched
 
 _Function = Callable[[Register], Register]

@@ -11,7 +11,7 @@ from ...ir import dtypes
 from ...ir.dtypes import DType, float32, uint16, uint32
 from ...ir.scalar import Math
 from ..emitter import Access, Array, Code, Register, Slice, Totals
-from ..spread import WARP, WARPGROUP
+from ..passes.spread import WARP, WARPGROUP
 from .emitter import OpenCLEmitter
 
 # A build from source refuses Hopper's own instructions, so they pass through it as comments.

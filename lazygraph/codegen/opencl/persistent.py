@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..emitter import Code
-from ..spread import WARP
+from ..passes.spread import WARP
 from .wrappers import INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
 
 WORKERS = 512  # threads of a group, besides the warp that prefetches

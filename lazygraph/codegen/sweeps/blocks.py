@@ -8,15 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ..ir import dtypes, integers
-from ..ir.integers import Int, ceil_div
-from ..lang.program import ByteDot, Dot, Load, Store
-from .emitter import Register, Space
+from ...ir import dtypes, integers
+from ...ir.integers import Int, ceil_div
+from ...lang.program import ByteDot, Dot, Load, Store
+from ..emitter import Register, Space
+from ..passes.prefetch import DISTANCE, LINE
+from ..passes.products import Product, plain_load
+from ..passes.spread import Spread
 from .multiply import along_depth, most_rows, multiply_add
-from .prefetch import DISTANCE, LINE
-from .products import Product, plain_load
-from .spread import Spread
-from .sweeps import Home, Point, Sweeper
+from .sweeper import Home, Point, Sweeper
 
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from ..ir.dtypes import DType
-from ..ir.integers import Atom, Int, Variable, leaves
-from ..ir.quantization import Encoding
-from ..ir.scalar import Math
+from ...ir.dtypes import DType
+from ...ir.integers import Atom, Int, Variable, leaves
+from ...ir.quantization import Encoding
+from ...ir.scalar import Math
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..ir import dtypes, integers
-from ..ir.dtypes import DType
-from ..ir.integers import divisor
-from ..ir.scalar import Math
-from ..lang.program import (
+from ...ir import dtypes, integers
+from ...ir.dtypes import DType
+from ...ir.integers import divisor
+from ...ir.scalar import Math
+from ...lang.program import (
     Apply,
     Axes,
     Axis,
@@ -29,8 +29,8 @@ from ..lang.program import (
     union,
     volume,
 )
-from ..lang.rewrite import Rewriter
-from ..lang.target import Target
+from ...lang.rewrite import Rewriter
+from ...lang.target import Target
 
 _MOST_REGROUPED = 64 * 128  # elements
 _FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does

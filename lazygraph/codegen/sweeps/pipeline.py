@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ..ir import integers
-from ..ir.integers import Int, round_up
-from ..lang.program import (
+from ...ir import integers
+from ...ir.integers import Int, round_up
+from ...lang.program import (
     Assign,
     Cell,
     Current,
@@ -21,12 +21,12 @@ from ..lang.program import (
     at_start,
     walk,
 )
+from ..emitter import ALIGNMENT, Totals
+from ..passes.products import Method, Product, Stage
+from ..passes.spread import Layout
 from .barriers import Barriers
-from .emitter import ALIGNMENT, Totals
 from .multiply import start_product
-from .products import Method, Product, Stage
-from .spread import Layout
-from .sweeps import Home, Point, Sweeper
+from .sweeper import Home, Point, Sweeper
 
 _MOST_COPIES = 4
 _EXCHANGE_BYTES = 8 << 10  # of local memory, left for reductions

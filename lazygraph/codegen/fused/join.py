@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ..ir.integers import Variable
-from ..lang.builder import building
-from ..lang.printer import describe
-from ..lang.program import (
+from ...ir.integers import Variable
+from ...lang.builder import building
+from ...lang.printer import describe
+from ...lang.program import (
     Counter,
     Dot,
     Instruction,
@@ -26,8 +26,8 @@ from ..lang.program import (
     Scratch,
     walk,
 )
-from ..lang.rewrite import Rewriter
-from ..lang.target import Target
+from ...lang.rewrite import Rewriter
+from ...lang.target import Target
 from .formula import Formula
 from .tiling import element, tile_program
 

@@ -10,9 +10,9 @@ import math
 from dataclasses import dataclass, field, replace
 from itertools import permutations
 
-from ..ir import dtypes, integers
-from ..ir.integers import Int, Variable, ceil_div, greatest, leaves, round_up, stride
-from ..lang.target import Target
+from ...ir import dtypes, integers
+from ...ir.integers import Int, Variable, ceil_div, greatest, leaves, round_up, stride
+from ...lang.target import Target
 from .formula import Decode, Fold, Formula, Read
 
 Domain = tuple[tuple[Variable, Int], ...]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..ir.integers import Int, ceil_div, round_up
-from ..lang.program import Axes, Axis
+from ...ir.integers import Int, ceil_div, round_up
+from ...lang.program import Axes, Axis
 
 WARP = 32
 FRAGMENT = 16  # a matrix instruction's rows and depth, and the columns of two of them

@@ -6,14 +6,14 @@ import operator
 from dataclasses import dataclass
 from functools import reduce
 
-from .. import lang
-from ..ir import dtypes
-from ..ir.dtypes import DType, float32, int32, uint32
-from ..ir.integers import Int
-from ..ir.quantization import Bits, Encoding, Factor, Field, Plane
-from ..lang import program, values
-from ..lang.program import Parameter
-from ..lang.values import Index, Tile
+from ... import lang
+from ...ir import dtypes
+from ...ir.dtypes import DType, float32, int32, uint32
+from ...ir.integers import Int
+from ...ir.quantization import Bits, Encoding, Factor, Field, Plane
+from ...lang import program, values
+from ...lang.program import Parameter
+from ...lang.values import Index, Tile
 
 _EACH_BYTE = 0x01010101
 

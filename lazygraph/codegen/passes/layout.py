@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..ir.integers import Variable, bounds, divisor, round_up, stride, substitute
-from ..lang.program import (
+from ...ir.integers import Variable, bounds, divisor, round_up, stride, substitute
+from ...lang.program import (
     Assign,
     Axes,
     Axis,
@@ -27,7 +27,7 @@ from ..lang.program import (
     Take,
     Value,
 )
-from ..lang.target import Target
+from ...lang.target import Target
 from .placement import Sweep, volume
 from .products import Method, Product, Stage
 from .spread import (

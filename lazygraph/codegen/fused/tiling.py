@@ -10,19 +10,19 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, reduce
 
-from .. import lang
-from ..ir import integers
-from ..ir.dtypes import FLOATS
-from ..ir.integers import Atom, Int, Variable
-from ..ir.quantization import BLOCK
-from ..ir.scalar import identity
-from ..ir.view import unravel
-from ..lang import functions, program, values
-from ..lang.builder import Builder, building
-from ..lang.control import as_axis
-from ..lang.program import Parameter, Program
-from ..lang.target import Target
-from ..lang.values import Carry, Index, Tile
+from ... import lang
+from ...ir import integers
+from ...ir.dtypes import FLOATS
+from ...ir.integers import Atom, Int, Variable
+from ...ir.quantization import BLOCK
+from ...ir.scalar import identity
+from ...ir.view import unravel
+from ...lang import functions, program, values
+from ...lang.builder import Builder, building
+from ...lang.control import as_axis
+from ...lang.program import Parameter, Program
+from ...lang.target import Target
+from ...lang.values import Carry, Index, Tile
 from .decoding import Decoder
 from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
 from .rounding import byte_dot, store_rounded

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from .. import lang
-from ..ir import dtypes, integers
-from ..ir.dtypes import float32, int32
-from ..ir.integers import Int
-from ..ir.quantization import Encoding, Plane
-from ..ir.scalar import Math
-from ..lang import functions, program, values
-from ..lang.builder import builder
-from ..lang.control import as_axis
-from ..lang.program import Axis, Parameter
-from ..lang.values import Index, Tile
+from ... import lang
+from ...ir import dtypes, integers
+from ...ir.dtypes import float32, int32
+from ...ir.integers import Int
+from ...ir.quantization import Encoding, Plane
+from ...ir.scalar import Math
+from ...lang import functions, program, values
+from ...lang.builder import builder
+from ...lang.control import as_axis
+from ...lang.program import Axis, Parameter
+from ...lang.values import Index, Tile
 from .decoding import Decoder
 
 _TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..ir import dtypes, integers
-from ..ir.integers import Int, ceil_div
-from ..ir.scalar import Math
-from ..lang.program import Axis, Dot, Value
-from ..lang.target import Target
-from . import arithmetic
-from .emitter import Access, Array, Register, Slice, Space, Totals
-from .products import Method, Product, plain_load
-from .spread import FRAGMENT, WARP, WARPGROUP
-from .sweeps import Home, Point, Sweeper, Swizzled
+from ...ir import dtypes, integers
+from ...ir.integers import Int, ceil_div
+from ...ir.scalar import Math
+from ...lang.program import Axis, Dot, Value
+from ...lang.target import Target
+from .. import arithmetic
+from ..emitter import Access, Array, Register, Slice, Space, Totals
+from ..passes.products import Method, Product, plain_load
+from ..passes.spread import FRAGMENT, WARP, WARPGROUP
+from .sweeper import Home, Point, Sweeper, Swizzled
 
 _MOST_ROWS = 12  # of a block
 

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import math
 
-from ..ir import dtypes
-from ..ir.integers import Int
-from ..ir.scalar import Math, identity
-from ..lang.program import Apply, Quads, Reduce, Value
-from . import arithmetic
+from ...ir import dtypes
+from ...ir.integers import Int
+from ...ir.scalar import Math, identity
+from ...lang.program import Apply, Quads, Reduce, Value
+from .. import arithmetic
+from ..emitter import GroupEmitter, Register, Space
+from ..passes.spread import WARP, Layout, project
 from .barriers import Barriers
-from .emitter import GroupEmitter, Register, Space
-from .spread import WARP, Layout, project
-from .sweeps import Home, Point, Sweeper
+from .sweeper import Home, Point, Sweeper
 
 
 def across_lanes(op: Math, value: Register) -> Register:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
-from ..errors import DeviceError
-from ..ir import dtypes, integers
-from ..ir.dtypes import DType
-from ..ir.integers import Atom, Compound, Int, Variable, ceil_div, leaves, round_up
-from ..ir.scalar import Math
-from ..lang.program import (
+from ...errors import DeviceError
+from ...ir import dtypes, integers
+from ...ir.dtypes import DType
+from ...ir.integers import Atom, Compound, Int, Variable, ceil_div, leaves, round_up
+from ...ir.scalar import Math
+from ...lang.program import (
     Apply,
     Argument,
     Axes,
@@ -37,13 +37,13 @@ from ..lang.program import (
     Value,
     axes_of,
 )
-from . import arithmetic
-from .emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
-from .interior import Interior
-from .layout import Layouts
-from .prefetch import streams, uncached
+from .. import arithmetic
+from ..emitter import Access, Array, Emitter, GroupEmitter, Register, Space, machine_type
+from ..passes.interior import Interior
+from ..passes.layout import Layouts
+from ..passes.prefetch import streams, uncached
+from ..passes.spread import PANEL, Layout, Spread, held
 from .reuse import Spare
-from .spread import PANEL, Layout, Spread, held
 
 _UNROLL = 256  # a thread that holds more elements of a tile than this keeps them in memory
 _MAX_PRIVATE_BYTES = 2 << 20  # of a group: PoCL puts them on a stack, and crashes if they overflow

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from itertools import permutations
 from typing import NamedTuple
 
-from ..ir.dtypes import bool_
-from ..ir.integers import Int, ceil_div, minimum
-from ..lang.program import Axis, Cell, Load, Store, Value, is_contiguous
-from .emitter import Access, Register, Space
-from .prefetch import foreseeable
-from .products import Stage
-from .spread import Spread
-from .sweeps import Point, Sweeper
+from ...ir.dtypes import bool_
+from ...ir.integers import Int, ceil_div, minimum
+from ...lang.program import Axis, Cell, Load, Store, Value, is_contiguous
+from ..emitter import Access, Register, Space
+from ..passes.prefetch import foreseeable
+from ..passes.products import Stage
+from ..passes.spread import Spread
+from .sweeper import Point, Sweeper
 
 _STRIP = 16  # squares at most, which stay in the first cache
 

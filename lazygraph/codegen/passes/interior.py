@@ -9,9 +9,9 @@ import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ..ir import integers
-from ..ir.integers import Compound, Int
-from ..lang.program import Axis, Block, Holds, Loop, Reduce, axes_of, union, values_in
+from ...ir import integers
+from ...ir.integers import Compound, Int
+from ...lang.program import Axis, Block, Holds, Loop, Reduce, axes_of, union, values_in
 from .products import Method, Product
 
 

@@ -5,8 +5,8 @@ Needs: a tile program and its sweeps. A group of threads has other groups to hid
 
 from __future__ import annotations
 
-from ..ir import integers
-from ..lang.program import (
+from ...ir import integers
+from ...lang.program import (
     Axis,
     Dot,
     Instruction,

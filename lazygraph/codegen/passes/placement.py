@@ -9,9 +9,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ..ir.integers import is_linear, terms
-from ..ir.scalar import COSTLY, Math
-from ..lang.program import (
+from ...ir.integers import is_linear, terms
+from ...ir.scalar import COSTLY, Math
+from ...lang.program import (
     Apply,
     Argument,
     Assign,

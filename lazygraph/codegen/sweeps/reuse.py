@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..ir.integers import round_up
-from .emitter import ALIGNMENT, Array
+from ...ir.integers import round_up
+from ..emitter import ALIGNMENT, Array
 
 _WASTE = 4
 

@@ -1,0 +1,1 @@
+"""From the formula of a fused graph kernel to a tile program: formula -> schedules -> tiling."""

@@ -1,0 +1,1 @@
+"""Emit a tile program as loop nests, one for each sweep that `passes` found."""
