@@ -14,8 +14,8 @@ import lazygraph as lg
 from lazygraph.ir.quantization import FORMATS
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
+from lazygraph.llm.files.stored import Stored
 from lazygraph.llm.model import Model
-from lazygraph.llm.stored import Stored
 
 PROMPT, DECODED, REPEATS = 3072, 128, 5
 # The scale and the minimum that give random codes a spread of about 0.02 around zero.

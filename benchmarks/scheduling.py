@@ -9,7 +9,7 @@ import resource
 import time
 
 import lazygraph as lg
-from lazygraph.tensor.evaluate import plans
+from lazygraph.tensor.core.evaluate import plans
 
 
 def chain(count):

@@ -24,7 +24,8 @@ from .runtime.devices import best_device, get_device
 from .runtime.profile import profile
 from .settings import configure
 from .tensor import Tensor
-from .tensor.autotune import autotune
+from .tensor.core.host import realize
+from .tensor.core.plan import plan
 from .tensor.creation import (
     arange,
     asarray,
@@ -102,10 +103,10 @@ from .tensor.elementwise import (
     trunc,
     where,
 )
-from .tensor.host import realize
 from .tensor.indexing import scatter_add, take, take_along_axis
 from .tensor.jit import jit
 from .tensor.kernel import kernel
+from .tensor.kernel.autotune import autotune
 from .tensor.linalg import matmul, pack
 from .tensor.manipulation import (
     broadcast_arrays,
@@ -130,7 +131,6 @@ from .tensor.manipulation import (
 )
 from .tensor.namespace import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
 from .tensor.padding import pad, roll, tile
-from .tensor.plan import plan
 from .tensor.quantized import QuantizedTensor, quantize
 from .tensor.real_functions import (
     acos,

@@ -27,9 +27,9 @@ from lazygraph import lang
 from ..ir import dtypes, integers
 from ..ir.symbol import wrap
 from ..ir.view import View, capacity
-from ..tensor.recording import Rule
-from ..tensor.storage import tracing
-from ..tensor.untraced import untraced
+from ..tensor.core.storage import tracing
+from ..tensor.tracing.recording import Rule
+from ..tensor.tracing.untraced import untraced
 from .job import MPI, abort, rank, size, world
 
 _MAX_ELEMENTS = 2**31 - 1  # MPI counts in C ints

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import lazygraph as lg
 
 from ..ir import dtypes
-from ..tensor import trees
-from ..tensor.containers import join, split
+from ..tensor.tracing import trees
+from ..tensor.tracing.containers import join, split
 from .collectives import all_reduce, broadcast
 
 T = TypeVar("T")

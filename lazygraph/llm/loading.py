@@ -12,13 +12,14 @@ import numpy as np
 
 import lazygraph as lg
 
-from . import folder, gguf, placing
+from . import placing
 from .architectures import ARCHITECTURES
-from .checkpoint import Checkpoint
 from .config import Config, ModelError
-from .decoder import Decoder
+from .files import folder, gguf
+from .files.checkpoint import Checkpoint
+from .files.stored import Stored
+from .layers.decoder import Decoder
 from .model import Model
-from .stored import Stored
 
 _REMOTE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 

@@ -12,8 +12,8 @@ import numpy as np
 import lazygraph as lg
 
 from .config import ModelError
-from .decoder import Decoder
 from .history import History
+from .layers.decoder import Decoder
 from .sampling import Draw, Sampler, choose
 from .text import until
 from .tokenizer import Tokenizer

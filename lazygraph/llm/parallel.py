@@ -19,11 +19,11 @@ from lazygraph.nn.delta_net import KimiDeltaAttention
 from lazygraph.nn.experts import Experts
 
 from .config import Config
-from .decoder import Attention, Decoder, FeedForward
-from .latent import LatentAttention
+from .files.stored import Weights, runs
+from .layers.decoder import Attention, Decoder, FeedForward
+from .layers.latent import LatentAttention
 from .model import Model
 from .sampling import Draw
-from .stored import Weights, runs
 
 _RUN = 32  # channels that stay together if they can: a block of `quantize`, and whole vectors
 

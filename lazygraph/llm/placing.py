@@ -12,9 +12,9 @@ import lazygraph as lg
 from lazygraph import nn
 
 from .config import Config, ModelError, quoted
-from .decoder import Decoder
-from .latent import LatentAttention
-from .stored import Stored, Weights
+from .files.stored import Stored, Weights
+from .layers.decoder import Decoder
+from .layers.latent import LatentAttention
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PRODUCTS = nn.Linear | nn.StackedLinear

@@ -12,7 +12,7 @@ from ..ir import dtypes
 from ..ir.integers import ceil_div, greatest
 from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
-from ..tensor.recording import derivative_order
+from ..tensor.tracing.recording import derivative_order
 from .attention_gradient import attention_gradient
 
 _NAME = "scaled_dot_product_attention"

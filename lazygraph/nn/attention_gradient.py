@@ -15,7 +15,7 @@ import lazygraph as lg
 from .. import lang
 from ..ir import dtypes
 from ..tensor.linalg import operand_type
-from ..tensor.recording import derivative_order
+from ..tensor.tracing.recording import derivative_order
 from .plain_gradient import gradient_of
 
 _MAX_ROWS = 32  # of a task, which holds twice the tiles that the forward kernel's does

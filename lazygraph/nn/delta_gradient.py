@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import lazygraph as lg
 
 from .. import lang
-from ..tensor.recording import derivative_order
+from ..tensor.tracing.recording import derivative_order
 from .plain_gradient import gradient_of
 
 

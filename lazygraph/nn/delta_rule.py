@@ -11,7 +11,7 @@ from ..ir import dtypes
 from ..ir.integers import greatest
 from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
-from ..tensor.recording import derivative_order
+from ..tensor.tracing.recording import derivative_order
 from .delta_chunks import in_chunks, unit
 from .delta_gradient import differentiably
 

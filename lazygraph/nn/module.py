@@ -10,8 +10,8 @@ import lazygraph as lg
 
 from ..ir import dtypes
 from ..runtime.device import Device
+from ..tensor.core.writing import writable
 from ..tensor.jit import Watched
-from ..tensor.writing import writable
 
 
 class IncompatibleKeys(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 import lazygraph as lg
 
 from ..nn.module import Module, fitting
-from ..tensor.writing import writable
+from ..tensor.core.writing import writable
 from .optimizer import Optimizer, named_tensors
 
 

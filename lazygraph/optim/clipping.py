@@ -9,7 +9,7 @@ from typing import Any
 import lazygraph as lg
 
 from ..nn.common import like, wide
-from ..tensor import trees
+from ..tensor.tracing import trees
 
 
 def _taken_apart(name: str, grads: Any, limit: float) -> tuple[trees.Structure, list[lg.Tensor]]:

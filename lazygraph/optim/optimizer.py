@@ -13,8 +13,8 @@ from ..ir import dtypes
 from ..lang.values import Tile
 from ..nn.common import wide
 from ..nn.module import Module, fitting
+from ..tensor.core.writing import writable
 from ..tensor.jit import Watched
-from ..tensor.writing import writable
 
 
 def named_tensors(

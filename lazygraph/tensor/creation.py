@@ -17,8 +17,8 @@ from ..runtime.device import Device
 from ..runtime.devices import get_device
 from ..runtime.sharing import host_buffer
 from . import shapes
-from .evaluate import lock
-from .storage import tracing
+from .core.evaluate import lock
+from .core.storage import tracing
 from .tensor import Tensor
 
 

@@ -10,7 +10,8 @@ from .. import lang
 from ..ir import dtypes, integers
 from ..ir.scalar import Math, identity
 from ..lang import functions, values
-from . import creation, elementwise, manipulation, padding, reductions, shapes, writing
+from . import creation, elementwise, manipulation, padding, reductions, shapes
+from .core import writing
 from .custom import custom_gradient
 from .kernel import kernel
 from .tensor import Tensor

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ..ir.uop import Op, UOp, forget_shared, next_serial
-from . import trees
-from .containers import is_module, join, split
-from .recording import Rule, derivative_order, recording
-from .standins import standing_in, tensor_of
 from .tensor import Tensor
+from .tracing import trees
+from .tracing.containers import is_module, join, split
+from .tracing.recording import Rule, derivative_order, recording
+from .tracing.standins import standing_in, tensor_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -13,9 +13,10 @@ import numpy as np
 from ..ir import dtypes
 from ..runtime.devices import get_device
 from ..runtime.sharing import host_array
-from . import creation, host
-from .evaluate import lock
-from .storage import tracing
+from . import creation
+from .core import host
+from .core.evaluate import lock
+from .core.storage import tracing
 from .tensor import Tensor
 
 _CPU, _OPENCL = (1, 0), 4  # as dlpack.h numbers devices

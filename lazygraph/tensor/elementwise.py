@@ -16,8 +16,9 @@ from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from ..runtime.device import Device
 from ..runtime.devices import get_device
-from . import checks, creation, shapes
-from .evaluate import lock
+from . import creation, shapes
+from .core.evaluate import lock
+from .kernel import checks
 from .tensor import Tensor
 
 _SCALARS = (bool, int, float, Symbol)

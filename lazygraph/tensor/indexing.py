@@ -13,8 +13,9 @@ from ..ir.integers import Int
 from ..ir.symbol import Symbol, unwrap
 from ..ir.uop import Op
 from ..ir.view import Shape, View
-from . import creation, elementwise, host, manipulation, scatter, shapes, writing
-from .evaluate import lock
+from . import creation, elementwise, manipulation, scatter, shapes
+from .core import host, writing
+from .core.evaluate import lock
 from .kernel import may_overlap
 from .tensor import Tensor
 

@@ -12,8 +12,8 @@ from ..ir.quantization import BLOCK, Encoding, Format
 from ..ir.uop import Op, UOp
 from ..ir.view import View
 from . import creation, elementwise, manipulation, shapes
+from .core.evaluate import lock
 from .custom import custom_gradient
-from .evaluate import lock
 from .tensor import Tensor
 
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}

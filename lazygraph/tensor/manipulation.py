@@ -16,8 +16,9 @@ from ..ir.scalar import common_type
 from ..ir.symbol import wrap
 from ..ir.uop import Op
 from ..ir.view import Shape, View, capacity
-from . import creation, elementwise, host, shapes
-from .evaluate import lock
+from . import creation, elementwise, shapes
+from .core import host
+from .core.evaluate import lock
 from .tensor import Tensor
 
 _MAX_FUSED_PARTS = 4  # a fused concat tests every part at every element

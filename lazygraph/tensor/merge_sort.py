@@ -13,8 +13,8 @@ from .. import lang
 from ..ir import dtypes, integers
 from ..ir.symbol import variable
 from . import creation
-from .grids import unravel
 from .kernel import kernel
+from .kernel.grids import unravel
 from .tensor import Tensor
 
 LAST = dtypes.limits(dtypes.int64)[1]  # comes after every word

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..ir import integers
 from ..ir.symbol import unwrap, wrap
-from . import creation, elementwise, manipulation, shapes, writing
+from . import creation, elementwise, manipulation, shapes
+from .core import writing
 from .tensor import Tensor
 
 

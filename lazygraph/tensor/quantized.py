@@ -18,9 +18,10 @@ from ..runtime.device import Buffer
 from ..runtime.devices import get_device
 from ..runtime.quotas import default_threads
 from ..settings import settings
-from . import creation, elementwise, host
-from .evaluate import lock
-from .storage import Storage
+from . import creation, elementwise
+from .core import host
+from .core.evaluate import lock
+from .core.storage import Storage
 from .tensor import Tensor
 
 _PIECE_BYTES = 1 << 20  # rearranged at a time, so that they stay in the cache

@@ -12,7 +12,7 @@ from ..ir.symbol import wrap
 from ..ir.uop import Op, Reduction
 from ..schedule.fuse import MAX_ROW
 from . import creation, elementwise, manipulation, shapes
-from .evaluate import lock
+from .core.evaluate import lock
 from .tensor import Tensor
 
 _CHUNK = 4096  # a longer reduction than one task should do is split into parts of this size

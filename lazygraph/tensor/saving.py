@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from .core.host import realize
 from .creation import asarray
-from .host import realize
 from .tensor import Tensor
 
 _RESERVED = "__metadata__"  # by the format, for its table of strings

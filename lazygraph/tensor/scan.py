@@ -11,11 +11,12 @@ import numpy as np
 from ..ir.symbol import variable
 from ..runtime.device import Device
 from ..settings import settings
-from . import creation, trees
+from . import creation
+from .core.storage import tracing
 from .jit import jit
-from .storage import tracing
 from .tensor import Tensor
-from .untraced import untraced
+from .tracing import trees
+from .tracing.untraced import untraced
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

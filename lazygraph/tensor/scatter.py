@@ -14,8 +14,8 @@ from .. import lang
 from ..ir import dtypes, integers
 from . import creation, elementwise, manipulation, padding, searching, sorting
 from .custom import custom_gradient
-from .grids import unravel
 from .kernel import kernel
+from .kernel.grids import unravel
 from .tensor import Tensor
 
 _BLOCK = 1024  # elements of one task

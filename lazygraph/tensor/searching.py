@@ -9,9 +9,10 @@ import numpy as np
 
 from .. import lang
 from ..ir import dtypes, integers
-from . import creation, elementwise, host, manipulation, reductions
-from .grids import unravel
+from . import creation, elementwise, manipulation, reductions
+from .core import host
 from .kernel import kernel
+from .kernel.grids import unravel
 from .tensor import Tensor
 
 

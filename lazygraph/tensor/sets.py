@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import creation, cumulative, host, manipulation, padding, searching, sorting
+from . import creation, cumulative, manipulation, padding, searching, sorting
+from .core import host
 from .tensor import Tensor
 
 

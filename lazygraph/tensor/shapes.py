@@ -12,7 +12,7 @@ from ..ir import integers
 from ..ir.integers import Int
 from ..ir.symbol import LIMIT, is_traced, unwrap
 from ..ir.view import Shape, capacity
-from .storage import tracing
+from .core.storage import tracing
 
 MAX_RANK = 32
 

@@ -18,8 +18,8 @@ from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from ..runtime.device import Device
-from .evaluate import lock
-from .storage import AnyStorage, Storage
+from .core.evaluate import lock
+from .core.storage import AnyStorage, Storage
 
 Packing = View | Encoding | None
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -413,17 +413,15 @@ from . import (  # noqa: E402
     cumulative,
     dlpack,
     elementwise,
-    host,
     indexing,
     linalg,
     manipulation,
     namespace,
     quantized,
-    raw,
     real_functions,
     reductions,
     searching,
     sorting,
     ufuncs,
-    writing,
 )
+from .core import host, raw, writing  # noqa: E402

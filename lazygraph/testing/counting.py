@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..tensor import Tensor
-from ..tensor.plan import plan
+from ..tensor.core.plan import plan
 
 
 def assert_kernel_count(expected: int, *tensors: Tensor) -> None:

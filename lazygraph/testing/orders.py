@@ -12,9 +12,10 @@ import numpy as np
 
 from ..schedule import Schedule
 from ..settings import configure
-from ..tensor import Tensor, trees
-from ..tensor.evaluate import ordering
-from ..tensor.host import realize
+from ..tensor import Tensor
+from ..tensor.core.evaluate import ordering
+from ..tensor.core.host import realize
+from ..tensor.tracing import trees
 
 _SWITCHES = ("planner", "replay", "poison")
 

@@ -15,8 +15,8 @@ from ..lang.printer import describe
 from ..lang.program import Counter, Instruction, Load, Native, Program, Store
 from ..lang.rewrite import Rewriter
 from ..tensor.manipulation import broadcast_to
-from ..tensor.recording import Batch, readable
-from ..tensor.standins import tensor_of
+from ..tensor.tracing.recording import Batch, readable
+from ..tensor.tracing.standins import tensor_of
 
 
 class Batcher:

@@ -8,8 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 
 from ..ir.uop import Op, UOp, next_serial
 from ..tensor import Tensor
-from ..tensor.containers import join, split
-from ..tensor.recording import Level, Rule, copy_graph, derivative_order, readable, recording
+from ..tensor.tracing.containers import join, split
+from ..tensor.tracing.recording import (
+    Level,
+    Rule,
+    copy_graph,
+    derivative_order,
+    readable,
+    recording,
+)
 from .pullback import pull_back
 
 P = ParamSpec("P")

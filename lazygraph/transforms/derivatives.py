@@ -16,7 +16,7 @@ from ..tensor.elementwise import cos, exp, isfinite, log, sign, sin, where
 from ..tensor.indexing import scatter_add
 from ..tensor.linalg import matmul
 from ..tensor.manipulation import along, flip
-from ..tensor.standins import tensor_of
+from ..tensor.tracing.standins import tensor_of
 
 
 def _times(g: Tensor, slope: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ import numpy as np
 
 from ..ir import dtypes
 from ..ir.uop import forget_shared, next_serial
-from ..tensor import Tensor, creation, trees
-from ..tensor.containers import HasParameters, is_module, join, split
-from ..tensor.recording import Level, recording
-from ..tensor.standins import standing_in, tensor_of
+from ..tensor import Tensor, creation
+from ..tensor.tracing import trees
+from ..tensor.tracing.containers import HasParameters, is_module, join, split
+from ..tensor.tracing.recording import Level, recording
+from ..tensor.tracing.standins import standing_in, tensor_of
 from .pullback import pull_back
 
 

@@ -15,8 +15,8 @@ from ..ir.scalar import COSTLY, Math
 from ..ir.uop import Op, UOp
 from ..ir.view import View
 from ..tensor import Tensor
-from ..tensor.recording import Level, Recording, Rule
-from ..tensor.standins import tensor_of
+from ..tensor.tracing.recording import Level, Recording, Rule
+from ..tensor.tracing.standins import tensor_of
 from .cotangent import Cotangent
 from .derivatives import DERIVATIVES, MATH
 

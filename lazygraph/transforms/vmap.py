@@ -13,11 +13,12 @@ import numpy as np
 from ..errors import TraceError
 from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp, ancestors
-from ..tensor import Tensor, creation, shapes, trees
-from ..tensor.containers import is_module, join, split
+from ..tensor import Tensor, creation, shapes
 from ..tensor.manipulation import moveaxis
-from ..tensor.recording import Batch, Recording, Rule, recording
-from ..tensor.standins import Write, standing_in, tensor_of
+from ..tensor.tracing import trees
+from ..tensor.tracing.containers import is_module, join, split
+from ..tensor.tracing.recording import Batch, Recording, Rule, recording
+from ..tensor.tracing.standins import Write, standing_in, tensor_of
 from .batching import Batcher
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..config import Config
-from ..decoder import Decoder
+from ..layers.decoder import Decoder
 from . import kimi_linear, llama, qwen2, qwen3, qwen35
 
 ARCHITECTURES: dict[str, Callable[[Config], Decoder]] = {

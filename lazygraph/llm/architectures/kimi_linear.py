@@ -5,9 +5,9 @@ from __future__ import annotations
 from lazygraph import nn
 
 from ..config import Config, layer_count
-from ..decoder import FULL, LINEAR, Block, Decoder, FeedForward, layer_types, rms_norm
-from ..latent import LatentAttention
-from ..mixture import Mixture
+from ..layers.decoder import FULL, LINEAR, Block, Decoder, FeedForward, layer_types, rms_norm
+from ..layers.latent import LatentAttention
+from ..layers.mixture import Mixture
 
 
 def build(config: Config) -> Decoder:

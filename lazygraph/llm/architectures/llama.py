@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..config import Config
-from ..decoder import Attention, Block, Decoder, FeedForward, layer_types, rms_norm
-from ..rotary import Rotary
+from ..layers.decoder import Attention, Block, Decoder, FeedForward, layer_types, rms_norm
+from ..layers.rotary import Rotary
 
 
 def build(config: Config) -> Decoder:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..config import Config
-from ..decoder import Decoder
+from ..layers.decoder import Decoder
 from . import llama
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from lazygraph import nn
 
 from ..config import Config
-from ..decoder import Attention, Block, Decoder, FeedForward, layer_types, rms_norm
-from ..mixture import Mixture
-from ..rotary import Rotary
+from ..layers.decoder import Attention, Block, Decoder, FeedForward, layer_types, rms_norm
+from ..layers.mixture import Mixture
+from ..layers.rotary import Rotary
 
 
 def build(config: Config) -> Decoder:

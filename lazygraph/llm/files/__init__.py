@@ -1,0 +1,1 @@
+"""Reading a model from a Hugging Face folder or a GGUF file."""

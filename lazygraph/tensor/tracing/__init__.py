@@ -1,0 +1,1 @@
+"""What `jit`, `grad` and `vmap` share in order to run a function once and keep its graph."""
