@@ -71,6 +71,9 @@ class Reduction(NamedTuple):
     op: Any  # Math.ADD, MUL, MAX or MIN
     axis: int
 
+    def __str__(self) -> str:
+        return f"{self.op}, axis={self.axis}"
+
 
 class Call(NamedTuple):
     program: Any  # a tile program, whose parameter `i` points `offsets[i]` bytes into source `i`
@@ -203,11 +206,15 @@ class UOp:
 
     def __repr__(self) -> str:
         """The graph under this node, a line each."""
-        nodes = ancestors([self])
+
+        def sources(node: UOp) -> tuple[UOp, ...]:
+            return (node.arg.value,) if node.op is Op.PLACE else node.src
+
+        nodes = ancestors([self], sources)
         number = {node: f"%{index}" for index, node in enumerate(nodes)}
         lines = []
         for node in nodes:
-            parts = [number[source] for source in node.src]
+            parts = [number[source] for source in sources(node)]
             parts += [] if node.arg is None else [str(node.arg)]
             kind = f"{node.dtype}{list(node.shape)}"
             lines.append(f"{number[node]}: {kind} = {node.op.name}({', '.join(parts)})")

@@ -38,8 +38,10 @@ class _Printer:
             return f"[{', '.join(map(self.show, item))}]"
         if isinstance(item, Math):
             return item.value
+        if isinstance(item, Scratch):  # numbered from -1 downwards
+            return f"scratch{~item.number}({item.nbytes})"
         if isinstance(item, Parameter):
-            return f"p{item.number}" + (f"({item.nbytes})" if isinstance(item, Scratch) else "")
+            return f"p{item.number}"
         if isinstance(item, Constant):
             value = dtypes.from_bits(item.bits, item.dtype)
             return f"{item.dtype}({value if value == value else hex(item.bits)})"

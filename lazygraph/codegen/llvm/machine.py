@@ -60,6 +60,15 @@ class Machine:
 
     def compile(self, source: str) -> bytes:
         """An object file."""
+        machine, module = self._optimised(source)
+        return machine.emit_object(module)
+
+    def assembly(self, source: str) -> str:
+        """What `compile` gives, for people to read."""
+        machine, module = self._optimised(source)
+        return machine.emit_assembly(module)
+
+    def _optimised(self, source: str) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
         _initialize()
         # The named processor only tunes: a virtual machine may hide features that it has.
         known = llvm.get_host_cpu_features() if self.triple == llvm.get_process_triple() else {}
@@ -78,7 +87,7 @@ class Machine:
         # llvmlite's own `close` resolves to a base class that frees nothing.
         NewPassManager._dispose(passes)
         passes.detach()
-        return machine.emit_object(module)
+        return machine, module
 
 
 class Library(dict[str, int]):

@@ -74,8 +74,9 @@ class OpenCLEmitter(GroupEmitter):
         text = f"as_{c_type(dtype)}({bits:#x}{'u' if dtype.itemsize <= 4 else 'ul'})"
         if dtype not in dtypes.FLOATS:
             value = int(dtypes.from_bits(bits, dtype))
-            plain = dtype in (int32, bool_) and 0 <= value < 2**31
-            text = str(value) if plain else f"({c_type(dtype)}){value % 2**64}ul"
+            plain = dtype in (int32, bool_) and abs(value) < 2**31
+            text = f"({value})" if value < 0 else str(value)
+            text = text if plain else f"({c_type(dtype)}){value % 2**64}ul"
         return Register(self, (text,), dtype, 1)
 
     def lanes(self, width: int, dtype: DType) -> Register:

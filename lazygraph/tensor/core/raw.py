@@ -22,9 +22,12 @@ class _Place:
     version: int
     snapshot: Tensor  # a live value like any other, so that writes leave it as it was
 
+    @property
+    def value(self) -> UOp:
+        return self.snapshot._storage.state
+
     def __str__(self) -> str:
-        value = self.snapshot
-        return f"{value.dtype}{list(value.shape)} on {value.device}, version {self.version}"
+        return f"version {self.version} on {self.snapshot.device}"
 
 
 def place(tensor: Tensor) -> UOp:
@@ -68,8 +71,9 @@ def _check(root: UOp, nodes: list[UOp]) -> None:
     for node in [root, *(node.src[0] for node in pending)]:
         held, storage = _base(node), _storage(node)
         if not all((storage, old + 1) in own for old in range(held.version, storage.version)):
+            state = f"{node.dtype}{list(node.shape)}, {held}"
             raise StaleError(
-                f"Tensor: this state ({held}) was replaced by a later write; take .uop again"
+                f"Tensor: this state ({state}) was replaced by a later write; take .uop again"
             )
     for node in pending:
         if node.op is Op.STORE:
