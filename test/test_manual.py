@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import tiny_models
@@ -120,3 +121,9 @@ def test_every_page_and_example_is_linked():
     assert {name for name, _ in links("README.md")} >= set(PAGES[1:])
     linked = {Path(name).name for page in PAGES for name, _ in links(page)}
     assert linked >= {path.name for path in ROOT.glob("examples/*.py")}
+
+
+def test_the_chart_shows_the_tables():
+    figures = runpy.run_path(str(ROOT / "docs" / "chart.py"))["figures"]()
+    drawn = ElementTree.fromstring(read("docs/performance.svg")).findtext(".//{*}description")
+    assert drawn == repr(figures), "run python docs/chart.py"
