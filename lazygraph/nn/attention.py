@@ -19,7 +19,7 @@ _NAME = "scaled_dot_product_attention"
 _FEW_QUERIES = 8  # that share a key head, and that one task takes on every device
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def attention(
     out: Any,
     log_total: Any,
@@ -89,7 +89,7 @@ def attention(
         log_total[part, b, t, head, 0] = peak * unit + lang.log(total)
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def join_attention(out: Any, parts: Any, log_total: Any) -> None:
     """Weigh each part's output by its share of the softmax's total."""
     row = [lang.task(size) for size in out.shape[:3]]

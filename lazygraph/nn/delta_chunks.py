@@ -38,7 +38,7 @@ def unit(tile: lang.Tile, axis: lang.Index) -> lang.Tile:
     return tile * (1 / lang.sqrt(lang.sum(tile * tile, axis) + 1e-6))
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def delta_chunk_terms(
     out: _Terms, q: Any, k: Any, v: Any, g: Any, beta: Any, scale: float, normalize: bool
 ) -> None:
@@ -87,7 +87,7 @@ def delta_chunk_terms(
         out.values[b, i, head, columns] = v[b, i, head, columns]
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def delta_chunk_scan(out: Any, state: Any, terms: _Terms, width: int) -> None:
     """The state's columns are each product's rows, so that every result stays in registers."""
     w, solve, values, queries, keys, scores, decay = terms

@@ -16,7 +16,7 @@ from .delta_chunks import in_chunks, unit
 from .delta_gradient import differentiably
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def delta_rule(
     out: Any,
     state: Any,
