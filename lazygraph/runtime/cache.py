@@ -1,4 +1,4 @@
-"""Bounded caches: of objects in memory, and of machine code on disk."""
+"""Bounded caches: of objects in memory, and of code on disk."""
 
 from __future__ import annotations
 
@@ -14,7 +14,17 @@ from typing import Generic, TypeVar
 from ..settings import settings
 
 T = TypeVar("T")
-_MAX_FILES, _MAX_BYTES = 16, 4 << 20  # in each of 256 folders
+_MAX_FILES, _MAX_BYTES = 32, 4 << 20  # in each of 256 folders
+
+
+def _digest(*packages: str) -> str:
+    root = Path(__file__).parents[1]
+    files = sorted(path for name in packages for path in (root / name).rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+# For keys. It is taken on import, since the files may be upgraded while this process runs.
+COMPILER = _digest("ir", "lang", "codegen")
 
 
 class Recent(Generic[T]):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import mmap
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import astuple
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
 from . import quotas
+from .cache import COMPILER, on_disk
 from .device import Buffer, Check, Device, Failures, Kernel, Slab, rows
 from .native import load_native
 from .pool import pool
@@ -38,6 +41,12 @@ class CPU(Device):
 
     def emitter(self) -> LLVMEmitter:
         return LLVMEmitter(self.machine)
+
+    def generate(self, program: Program) -> Code:
+        """Lowering takes as long as LLVM does, so its result is kept too."""
+        key = f"{COMPILER} {self.machine} {self.target} {program.text}"
+        anew = super().generate
+        return Code(*json.loads(on_disk(key, lambda: json.dumps(astuple(anew(program))).encode())))
 
     def wrap(self, program: Native) -> Code:
         return handwritten.wrap(program)

@@ -179,13 +179,13 @@ class Device(ABC):
             raise KernelError(f"{program}: it does not compile on {self}: {error}") from None
 
     def lower(self, program: Program) -> Code:
-        if isinstance(program, Native):
-            code = self.wrap(program)
-        else:
-            code = lower(program, self.target, self.emitter())
+        code = self.wrap(program) if isinstance(program, Native) else self.generate(program)
         if settings.debug >= 2:
             print(program.text, code.source, sep="\n")
         return code
+
+    def generate(self, program: Program) -> Code:
+        return lower(program, self.target, self.emitter())
 
     @abstractmethod
     def emitter(self) -> Emitter: ...

@@ -15,6 +15,7 @@ import lazygraph as lg
 from lazygraph.codegen.llvm.machine import Machine
 from lazygraph.runtime import cache, quotas
 from lazygraph.runtime.cache import Recent, on_disk
+from lazygraph.runtime.cpu import CPU
 from lazygraph.runtime.native import load_native
 from lazygraph.tensor.core import evaluate
 
@@ -246,13 +247,25 @@ def test_code_for_another_processor_is_not_used(tmp_path):
 
 def test_processes_share_a_cache(tmp_path):
     code = "import lazygraph as lg; {}; print((lg.arange(9) * 2).sum().item())"
-    broken = "from lazygraph.codegen.llvm.machine import Machine; Machine.compile = None"
+    broken = "import lazygraph.runtime.cpu as c; c.Machine.compile = c.CPU.emitter = None"
 
     def run(setup):
         return python(code.format(setup), LAZYGRAPH_CACHE=str(tmp_path), LAZYGRAPH_DEVICE="cpu")
 
     with ThreadPoolExecutor(2) as together:
         assert [*together.map(run, ["pass"] * 2), run(broken)] == [["72"]] * 3
+
+
+def test_another_compiler_or_processor_lowers_again(tmp_path, monkeypatch):
+    program = lg.plan(lg.arange(64, device="cpu")).kernels[0]._step.program
+    host = Machine.host()
+    with lg.configure(cache=str(tmp_path)):
+        assert CPU(host).lower(program) == CPU(host).lower(program)
+        assert len(files(tmp_path)) == 1
+        CPU(replace(host, features=host.features[:-1])).lower(program)
+        monkeypatch.setattr("lazygraph.runtime.cpu.COMPILER", "the next release")
+        CPU(host).lower(program)
+    assert len(files(tmp_path)) == 3
 
 
 def test_a_gpus_binaries_are_cached_and_checked(tmp_path):
