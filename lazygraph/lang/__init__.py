@@ -2,6 +2,7 @@
 
 from .control import carry, range, span, task, tile, tiles, twin, when
 from .functions import (
+    abs,
     ceil,
     cos,
     cummax,
@@ -17,10 +18,13 @@ from .functions import (
     fma,
     log,
     log1p,
+    log2,
     max,
     maximum,
     min,
     minimum,
+    rsqrt,
+    sigmoid,
     sin,
     sqrt,
     sum,
@@ -33,8 +37,8 @@ from .interpreter import interpret
 from .values import Carry, Index, Reference, Tile
 
 __all__ = [
-    "Carry", "Index", "Reference", "Tile", "carry", "ceil", "cos", "cummax", "cummin", "cumsum",
-    "dot", "erf", "exp", "exp2", "expm1", "fast_exp2", "floor", "fma", "interpret", "log", "log1p",
-    "max", "maximum", "min", "minimum", "native", "range", "sin", "span", "sqrt", "sum", "take",
-    "tanh", "task", "tile", "tiles", "twin", "when", "where",
+    "Carry", "Index", "Reference", "Tile", "abs", "carry", "ceil", "cos", "cummax", "cummin",
+    "cumsum", "dot", "erf", "exp", "exp2", "expm1", "fast_exp2", "floor", "fma", "interpret", "log",
+    "log1p", "log2", "max", "maximum", "min", "minimum", "native", "range", "rsqrt", "sigmoid",
+    "sin", "span", "sqrt", "sum", "take", "tanh", "task", "tile", "tiles", "twin", "when", "where",
 ]  # fmt: skip

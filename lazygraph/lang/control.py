@@ -61,7 +61,7 @@ def twin(axis: Index) -> Index:
 
 def _loop(count: Int) -> Iterator[Int]:
     """Trace one trip. The caller of the caller is the kernel's own `for` statement."""
-    with rebinding.refused(sys._getframe(2)):
+    with rebinding.in_loop(sys._getframe(2)):
         if count == 1:
             yield 0
             return
@@ -98,7 +98,8 @@ def when(condition: Any) -> Iterator[None]:
     value = as_value(condition, dtypes.bool_)
     if value.axes:
         raise KernelError("when: the condition has axes; use lang.where or a mask")
-    with builder().inside(program.When((), [], value)):
+    frame = sys._getframe(2)  # beyond contextlib's
+    with rebinding.in_condition(frame), builder().inside(program.When((), [], value)):
         yield
 
 

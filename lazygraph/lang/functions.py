@@ -20,6 +20,15 @@ fast_exp2 = partial(apply, Math.FAST_EXP2)
 floor, ceil, maximum, minimum, where, fma = (
     partial(apply, Math(name)) for name in ["floor", "ceil", "maximum", "minimum", "where", "fma"]
 )
+abs, log2 = partial(apply, Math.ABS), partial(apply, Math.LOG2)
+
+
+def rsqrt(tile: Any) -> Tile:
+    return 1 / sqrt(tile)
+
+
+def sigmoid(tile: Any) -> Tile:
+    return 1 / (1 + exp(-tile))
 
 
 def reduce(op: Math, tile: Any, *axes: Index) -> Tile:

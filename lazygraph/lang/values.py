@@ -30,6 +30,15 @@ _INDEX_ARITHMETIC: dict[Math, Callable[..., Any]] = {
 }
 
 
+def _refusal(message: str) -> Any:
+    """A method for what tensors can do and tiles cannot."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise KernelError(message)
+
+    return refuse
+
+
 class Tile(Operators):
     """A value inside a kernel. It has an element for each position along each of its axes."""
 
@@ -58,8 +67,32 @@ class Tile(Operators):
             raise KernelError(f"bitcast: {value.dtype} and {dtype} are not numbers of one size")
         return emit(program.Apply(value.axes, dtype, Math.BITCAST, (value,)))
 
-    def __bool__(self) -> NoReturn:
-        raise KernelError("a tile has no value while tracing; use lang.where or lang.when")
+    def copy(self) -> Tile:
+        """What a carry holds now, whatever it is set to later."""
+        return Tile(self.value)
+
+    def __repr__(self) -> str:
+        extents = [axis.extent for axis in axes_in(self)]
+        return f"{type(self).__name__}(traced, axes={extents}, dtype={self.dtype})"
+
+    __bool__ = _refusal(
+        "a tile has no value while tracing; use lang.where or lang.when in place of if, "
+        "& and | in place of and and or, and lang.maximum and lang.minimum in place of max and min"
+    )
+    __float__ = _refusal("a tile has no value while tracing; use lang's functions, not math's")
+    __index__ = _refusal(
+        "a tile has no value while tracing, so it cannot be a Python int; loop with lang.range, "
+        "and index only the kernel's tensor arguments"
+    )
+    __array__ = _refusal(
+        "a tile works only with lang's functions, and indexes only the kernel's tensor arguments: "
+        "lazygraph's tensors in a call, or NumPy's arrays in lang.interpret"
+    )
+    __getitem__ = __iter__ = _refusal(
+        "a tile cannot be indexed or iterated: tiles broadcast by their axes, lang.sum reduces "
+        "one, and lang.take picks from one"
+    )
+    __matmul__ = __rmatmul__ = _refusal("@ is not defined for tiles; use lang.dot")
 
 
 class Index(Tile):
@@ -103,10 +136,16 @@ class Carry(Tile):
 
     def set(self, new: Any) -> Carry:
         if dtypes.promote(kind_of(new), self.dtype) != self.dtype:
-            raise KernelError(f"set: a carry of {self.dtype} cannot hold {kind_of(new)}; cast it")
+            raise KernelError(
+                f"set: a carry of {self.dtype} cannot hold {dtypes.promote(kind_of(new))}; cast "
+                "it, or start the carry from a value of that type, such as 0.0 in place of 0"
+            )
         value = as_value(new, self.dtype)
         if not set(value.axes) <= set(self._cell.axes):
-            raise KernelError("set: the value has an axis that the carry was not created with")
+            raise KernelError(
+                "set: the value has an axis that the carry was not created with; reduce it, or "
+                "give the axis too: lang.carry(initial, axis)"
+            )
         builder().add(program.Assign(self._cell.axes, self._cell, value))
         return self
 
@@ -129,7 +168,11 @@ def kind_of(operand: Any) -> DType | type:
     for kind in (bool, int, float):
         if isinstance(operand, kind):
             return kind
-    hint = "; index it to load a tile" if isinstance(operand, Reference) else ""
+    hint = ""
+    if isinstance(operand, Reference):
+        hint = "; index it to load a tile"
+    elif hasattr(operand, "shape"):
+        hint = "; give it to the kernel as a tensor argument, and index that"
     raise KernelError(f"expected a tile or a number, got {type(operand).__name__}{hint}")
 
 
@@ -173,7 +216,9 @@ def as_axis(operand: Any) -> Axis:
         for axis in operand.axes:
             if operand.index == axis.expr:
                 return axis
-    raise KernelError("expected an axis, as lang.tile, lang.tiles or lang.span give")
+    raise KernelError(
+        f"expected an axis, the object that lang.tile, lang.tiles or lang.span gave, not {operand}"
+    )
 
 
 def holds(index: Int, axes: Axes = ()) -> Tile:
@@ -216,7 +261,10 @@ def store(
     condition = None if mask is None else as_value(mask, dtypes.bool_)
     axes = union([axes, axes_of(address)])
     if not set(union([value.axes, condition.axes if condition else ()])) <= set(axes):
-        raise KernelError("store: the value has an axis that the index lacks; reduce it first")
+        raise KernelError(
+            "store: the value has an axis that the index lacks; reduce it first, or index both "
+            "with the same axis, since each call of lang.tile or lang.span makes a new one"
+        )
     builder().add(program.Store(axes, parameter, address, condition, value))
 
 
@@ -225,7 +273,7 @@ def check(condition: Tile, refusal: str | None = None) -> None:
     builder().add(program.Check(value.axes, value, refusal))
 
 
-class Reference:
+class Reference(Operators):
     """A tensor argument of a kernel. Indexing it loads a tile; assigning to it stores one."""
 
     def __init__(self, name: str, parameter: program.Parameter, view: View, dtype: DType) -> None:
@@ -234,11 +282,31 @@ class Reference:
         self.shape = tuple(map(wrap, view.shape))
         self.ndim = len(view.shape)
 
+    @property
+    def size(self) -> Any:
+        return wrap(integers.product(self._view.shape))
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __repr__(self) -> str:
+        return f"Reference({self._name}, shape={self.shape}, dtype={self.dtype})"
+
+    def _apply(self, op: Math, *operands: Any) -> Any:
+        return apply(op, *operands)  # which refuses, and says why
+
+    def __bool__(self) -> bool:
+        """So that `if bias:` asks whether one was given."""
+        return True
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
     def _locate(self, key: tuple[Any, ...], mask: Tile | None) -> tuple[Int, Tile | None, Axes]:
         """The address, the mask narrowed to what is in range, and the axes. The rest must fail."""
         if len(key) != self.ndim or any(isinstance(at, slice) or at is None for at in key):
             raise KernelError(
-                f"{self._name} has {self.ndim} dimensions and takes an integer or a tile for each"
+                f"{self._name} has {self.ndim} dimensions and takes an integer or a tile for each; "
+                "in place of a slice, use an axis from lang.span or lang.tile"
             )
         index = [as_index(at) for at in key]
         mask = None if mask is None else Tile(as_value(mask, dtypes.bool_))
@@ -257,9 +325,10 @@ class Reference:
             mask = inside if mask is None else inside & mask
         return self._view.address(index), mask, union(map(axes_in, key))
 
-    def load(self, *key: Any, mask: Tile | None = None) -> Tile:
-        """Like indexing, but gives zero, and reads nothing, where `mask` is false."""
-        return load(self._parameter, self.dtype, *self._locate(key, mask))
+    def load(self, *key: Any, mask: Tile | None = None, other: Any = None) -> Tile:
+        """Like indexing, but reads nothing where `mask` is false, and gives `other` or zero."""
+        loaded = load(self._parameter, self.dtype, *self._locate(key, mask))
+        return loaded if mask is None or other is None else apply(Math.WHERE, mask, loaded, other)
 
     def store(self, *key: Any, value: Any, mask: Tile | None = None) -> None:
         """Like assignment, but writes nothing where `mask` is false."""

@@ -1,5 +1,7 @@
 """Kernels in the tile language, compiled for each back end and run by the checking interpreter."""
 
+import math
+
 import numpy as np
 import pytest
 from oracle import assert_same, open_device, small_integers
@@ -444,7 +446,55 @@ def tasks_in_a_loop(x):
         x[lang.task(4)] = 0
 
 
+def rebinds_an_item(x):
+    totals = {"rows": [x[0]]}
+    for t in lang.range(4):
+        totals["rows"][0] = totals["rows"][0] + x[t]
+        x[t] = totals["rows"][0]
+
+
+def rebinds_under_a_condition(x):
+    t, value = lang.task(4), 1.0
+    with lang.when(t > 1):
+        value = 2.0
+    x[t] = value
+
+
+def enumerates(x):
+    for count, t in enumerate(lang.range(4)):
+        x[t] = count
+
+
+def rebinds_its_output(x):
+    x = x[lang.span(4)] * 2
+
+
+def sums_across_tasks(x):
+    x[0] += lang.sum(x[lang.tile(4, 2)])
+
+
+def forgets_a_task(x):
+    i, _ = lang.tile(4, 2), lang.task(3)
+    for _ in lang.range(2):
+        x[i] += 1
+
+
 MISUSES = [
+    (rebinds_an_item, r"totals\['rows'\]\[0\] is rebound in a lang loop"),
+    (rebinds_under_a_condition, "value is rebound in a lang condition"),
+    (enumerates, "enumerate and zip"),
+    (rebinds_its_output, "it stores nothing"),
+    (sums_across_tasks, "sums_across_tasks: several tasks store to the same elements of x"),
+    (forgets_a_task, "forgets_a_task: several tasks"),
+    (lambda x: x * 2, "got Reference; index it"),
+    (lambda x: x[0] * lg.ones(()), "as a tensor argument"),
+    (lambda x: lg.exp(x[0]), "only with lang's functions"),
+    (lambda x: lg.ones(4)[lang.span(4)], "index only the kernel's tensor arguments"),
+    (lambda x: np.ones(4)[lang.span(4)], "NumPy's arrays in lang.interpret"),
+    (lambda x: range(lang.task(4)), "cannot be a Python int"),
+    (lambda x: math.exp(x[0]), "not math's"),
+    (lambda x: x[lang.span(4)][:, None], "a tile cannot be indexed"),
+    (lambda x: x[0] @ x[0], "use lang.dot"),
     (rebinds_a_number, "total is rebound"),
     (rebinds_a_carry, "total is rebound"),
     (counts_in_python, "count is rebound"),
@@ -495,8 +545,37 @@ def test_a_name_may_be_reused_as_a_temporary(run):
             value = x[t]
             value = value * 2
             x[t] = value
+        with lang.when(x[0] > 0):
+            value = x[3] * 5
+            x[3] = value
 
-    assert run(reuse, np.float32([1, 2, 3, 4]))[0].tolist() == [2, 4, 6, 1]
+    assert run(reuse, np.float32([1, 2, 3, 4]))[0].tolist() == [2, 4, 6, 5]
+
+
+def test_conveniences(run):
+    shown = []
+
+    @lg.kernel
+    def assorted(out, x):
+        i = lang.span(len(x))
+        total = lang.carry(x[i])
+        old = total.copy()
+        total += x.size
+        shifted = x.load(i - 1, mask=i > 0, other=-7)
+        rows = [total - old, shifted, lang.sigmoid(old), lang.rsqrt(old), lang.log2(lang.abs(-old))]
+        for row, value in enumerate(rows):
+            out[row, i] = value
+        shown.extend(map(repr, (x, i, total, old > 0)))
+
+    x = np.float32([1, 4, 9])
+    expected = [[3, 3, 3], [-7, 1, 4], 1 / (1 + np.exp(-x)), x**-0.5, np.log2(x)]
+    np.testing.assert_allclose(run(assorted, blank(5, 3), x)[0], expected, rtol=1e-6)
+    assert shown == [
+        "Reference(x, shape=(3,), dtype=float32)",
+        "Index(traced, axes=[3], dtype=int64)",
+        "Carry(traced, axes=[3], dtype=float32)",
+        "Tile(traced, axes=[3], dtype=bool)",
+    ]
 
 
 def test_tiles_too_large_for_a_group_are_refused():

@@ -15,7 +15,7 @@ from ...ir import dtypes, integers
 from ...ir.region import Region
 from ...ir.symbol import Symbol
 from ...ir.uop import Call, Op, UOp
-from ...lang import Reference
+from ...lang import Reference, races, rebinding
 from ...lang.builder import building
 from ...lang.program import Native, Program
 from ...lang.values import as_argument
@@ -99,7 +99,24 @@ class Launch:
             bound = inspect.BoundArguments(self.signature, self.visit(reference))
             if self.function(*bound.args, **bound.kwargs) is not None:
                 raise KernelError(f"{self.name}: a kernel returns nothing; store to an argument")
-            return builder.finish(), tuple(offsets)
+            return self._checked(builder.finish()), tuple(offsets)
+
+    def _checked(self, program: Program) -> Program:
+        """Refuse what would run, and cannot be what was meant."""
+        if store := races.shared_store(program):
+            raise KernelError(
+                f"{self.name}: several tasks store to the same elements of "
+                f"{list(self.tensors)[store.parameter.number]}; give each task its own, or loop "
+                "with lang.range or lang.tiles in place of lang.task or lang.tile"
+            )
+        if not program.written:
+            rebound = rebinding.uses(inspect.unwrap(self.function).__code__).assigned
+            for name in sorted(rebound & self.tensors.keys()):
+                raise KernelError(
+                    f"{self.name}: it stores nothing, since `{name} = ...` only rebinds a name; "
+                    f"write `{name}[i] = ...`"
+                )
+        return program
 
     def _sharing(self, pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
         """Those pairs of arguments that may overlap, for some value of the run-time integers."""
