@@ -23,6 +23,11 @@ def capacity(shape: Shape) -> int:
 
 def unravel(position: Int, shape: Shape) -> list[Int]:
     """The index of an element, from its position in a buffer of this shape."""
+    return [*_unravel(position, shape)]
+
+
+@lru_cache(maxsize=1024)  # the layers of a model ask the same questions
+def _unravel(position: Int, shape: Shape) -> tuple[Int, ...]:
     index: list[Int] = []
     outermost = True
     for size, step in zip(shape, View.of(shape).strides):
@@ -31,7 +36,7 @@ def unravel(position: Int, shape: Shape) -> list[Int]:
         else:
             index.append(position // step if outermost else position // step % greatest(size))
             outermost = False
-    return index
+    return tuple(index)
 
 
 def counters(shape: Shape) -> list[Int]:
@@ -70,6 +75,7 @@ class View(NamedTuple):
     def address(self, index: Sequence[Int]) -> Int:
         return sum((at * step for at, step in zip(index, self.strides)), self.offset)
 
+    @lru_cache(maxsize=1024)  # noqa: B019  (a view is a small value)
     def locate(self, position: Int) -> Int:
         """Where the view's element number `position` lies in the buffer."""
         shape: list[int] = []
