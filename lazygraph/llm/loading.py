@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 import lazygraph as lg
 
+from ..runtime.collector import Uncollected
 from . import placing
 from .architectures import ARCHITECTURES
 from .config import Config, ModelError
@@ -45,9 +47,12 @@ def load(
 
         kind, divide = parallel.ParallelModel, parallel.divide
     device = lg.get_device(device)
-    config, weights, tokenizer, end_tokens = read(path_or_repo)
-    decoder = assemble(config, weights.items(), device, exact, quantize, divide)
-    return kind(decoder, tokenizer, end_tokens, max_context, exact)
+    config, weights, read_vocabulary = read(path_or_repo)
+    with Uncollected(), ThreadPoolExecutor(1) as thread:
+        decoder = build(config, device)
+        vocabulary = thread.submit(read_vocabulary)  # beside the weights, which need little Python
+        placing.fill(decoder, config, weights, exact, quantize, divide)
+        return kind(decoder, *vocabulary.result(), max_context, exact)
 
 
 def read(path_or_repo: str | os.PathLike[str]) -> Checkpoint:
@@ -98,9 +103,9 @@ def assemble(
     device: Any,
     exact: bool,
     quantize: str | None = None,
-    divide: placing.Divide | None = None,
 ) -> Decoder:
+    """A decoder from weights that are in no file."""
     decoder = build(config, device)
     stored = {name: w if isinstance(w, Stored) else Stored.of(w) for name, w in weights}
-    placing.fill(decoder, config, stored, exact, quantize, divide)
+    placing.fill(decoder, config, stored, exact, quantize)
     return decoder

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 import lazygraph as lg
 from lazygraph import nn
 
+from ..runtime.quotas import default_threads
+from ..settings import settings
 from .config import Config, ModelError, quoted
 from .files.stored import Stored, Weights
 from .layers.decoder import Decoder
@@ -19,6 +22,7 @@ from .layers.latent import LatentAttention
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _PRODUCTS = nn.Linear | nn.StackedLinear
 _BLOCK = 32  # columns, in the formats that `quantize` may name
+_MOST_THREADS = 4  # that each place a weight; more would only wait for memory
 
 # Shrinks a decoder to a part of itself, and gives that part's weights. It is told of `quantize`.
 Divide = Callable[[Decoder, Config, Weights, str | None], Weights]
@@ -43,11 +47,14 @@ def fill(
         for name, layer in decoder.named_modules()
         if isinstance(layer, _PRODUCTS | nn.Embedding)
     }
+
+    def place(name: str) -> lg.Tensor:
+        return _place(weights[name], own[name].device, name in matrices, quantize)
+
     # A weight is in memory twice as it is laid out, so the largest go while there is room.
-    state = {
-        name: _place(weights[name], own[name].device, name in matrices, quantize)
-        for name in sorted(weights, key=lambda name: -math.prod(weights[name].shape))
-    }
+    names = sorted(weights, key=lambda name: -math.prod(weights[name].shape))
+    with ThreadPoolExecutor(min(settings.threads or default_threads(), _MOST_THREADS)) as threads:
+        state = dict(zip(names, threads.map(place, names)))
     decoder.load_state_dict(state | ({_HEAD: state[_EMBEDDING]} if is_tied else {}), assign=True)
     _set_precision(decoder, exact)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,17 +12,13 @@ from ..ir.quantization import FORMATS, Encoding, Format, Plane
 from ..ir.scalar import Math
 from ..ir.uop import Op, UOp
 from ..ir.view import View
-from ..runtime.device import Buffer
 from ..runtime.devices import get_device
-from ..runtime.quotas import default_threads
-from ..settings import settings
+from ..runtime.sharing import host_array
 from . import creation, elementwise
 from .core import host
 from .core.evaluate import lock
 from .core.storage import Storage
 from .tensor import Tensor
-
-_PIECE_BYTES = 1 << 20  # rearranged at a time, so that they stay in the cache
 
 
 class QuantizedTensor(Tensor):
@@ -53,7 +47,12 @@ class QuantizedTensor(Tensor):
         leaf = UOp(Op.BUFFER, (), None, (encoding.nbytes,), dtypes.uint8, device)
         with lock:
             leaf.buffer = device.allocate(encoding.nbytes)
-            _lay_out(blocks, encoding, leaf.buffer)
+        if device.name == "cpu":  # without the lock, so that threads can each load a weight
+            _lay_out(blocks, encoding, host_array(leaf.buffer))
+        else:
+            _lay_out(blocks, encoding, laid := np.empty(encoding.nbytes, np.uint8))
+            with lock:
+                device.upload(leaf.buffer, laid)
         view = View.strided(shape, View.of(encoding.padded).strides, 0)
         result = Tensor._make(Storage(leaf), view, dtypes.float32, device, encoding)
         assert isinstance(result, QuantizedTensor)
@@ -104,31 +103,18 @@ def _format(name: str, format: str, known: Any) -> Format:
     return FORMATS[format.lower()]
 
 
-def _lay_out(blocks: np.ndarray, encoding: Encoding, buffer: Buffer) -> None:
-    """Rearrange a few panels at a time. Each piece is laid out as a small matrix would be."""
-    kind, panel, (rows, width) = encoding.format, encoding.panel, blocks.shape[-2:]
-    height, device = max(_PIECE_BYTES // width // panel, 1) * panel, buffer.device
-
-    def move(number: int, first: int) -> None:
-        matrix = blocks[np.unravel_index(number, blocks.shape[:-2])]
-        piece = np.ascontiguousarray(matrix[first : first + height])
-        if len(piece) % panel:
-            piece = np.pad(piece, [(0, -len(piece) % panel), (0, 0)])
-        small = Encoding(kind, (len(piece), encoding.shape[-1]), panel)
-        laid = np.empty(small.nbytes, np.uint8)
-        before = (number * encoding.padded[-2] + first) // panel
-        for plane in kind.planes:
-            target, steps = _on_device(laid, small, plane), encoding.steps(plane)
-            _flip(plane, _in_file(piece, small, plane), target)
-            if panel == 1:
-                device.upload(buffer, target, steps.start + before * steps.panel)
-        if panel > 1:
-            device.upload(buffer, laid[: piece.size], before * panel * width)
-
-    pieces = itertools.product(range(math.prod(blocks.shape[:-2])), range(0, rows, height))
-    threads = 1 if device.is_asynchronous else settings.threads or default_threads()
-    with ThreadPoolExecutor(threads) as workers:
-        list(workers.map(move, *zip(*pieces)))
+def _lay_out(blocks: np.ndarray, encoding: Encoding, laid: np.ndarray) -> None:
+    """In a few long calls of NumPy, during which other threads can run."""
+    panel, first = encoding.panel, 0
+    for matrix in map(blocks.__getitem__, np.ndindex(blocks.shape[:-2])):
+        whole, ragged = np.split(matrix, [len(matrix) // panel * panel])
+        for rows in filter(len, (whole, np.pad(ragged, [(0, -len(ragged) % panel), (0, 0)]))):
+            part = Encoding(encoding.format, (len(rows), encoding.shape[-1]), panel)
+            rows, stop = np.ascontiguousarray(rows), first + len(rows) // panel
+            for plane in encoding.format.planes:
+                target = _on_device(laid, encoding, plane)[first:stop]
+                _flip(plane, _in_file(rows, part, plane), target)
+            first = stop
 
 
 def _planes(data: np.ndarray, encoding: Encoding, plane: Plane, *steps: int) -> np.ndarray:
@@ -149,9 +135,10 @@ def _in_file(data: np.ndarray, encoding: Encoding, plane: Plane) -> np.ndarray:
 
 def _flip(plane: Plane, source: np.ndarray, target: np.ndarray) -> None:
     """Copy a plane, between signed bytes and those with 128 added if it has them."""
-    target[...] = source
     if plane.is_signed:
-        target ^= int.from_bytes(b"\x80" * plane.unit)
+        np.bitwise_xor(source, int.from_bytes(b"\x80" * plane.unit), out=target)
+    else:
+        target[...] = source
 
 
 def quantize(weight: Any, format: str) -> QuantizedTensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..config import Config
@@ -9,10 +10,14 @@ from ..tokenizer import Tokenizer
 from .stored import Weights
 
 
+class Vocabulary(NamedTuple):
+    tokenizer: Tokenizer | None
+    end_tokens: set[int]  # those that end a reply
+
+
 class Checkpoint(NamedTuple):
     """Settings and weights have transformers' names and meanings, whatever the file had."""
 
     config: Config
     weights: Weights
-    tokenizer: Tokenizer | None
-    end_tokens: set[int]
+    vocabulary: Callable[[], Vocabulary]  # which can take as long as reading the weights

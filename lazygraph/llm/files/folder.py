@@ -16,7 +16,7 @@ import lazygraph as lg
 
 from ..config import Config, ModelError, quoted, read_json, reading
 from ..tokenizer import Tokenizer
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Vocabulary
 from .stored import Stored, Weights, mapped, stack
 
 FILES = ["*.json", "model*.safetensors", "*.jinja"]
@@ -35,12 +35,16 @@ _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(.*)")
 
 
 def read(folder: Path) -> Checkpoint:
-    config, weights, tokenizer = read_config(folder), read_weights(folder), read_tokenizer(folder)
-    extra = folder / "generation_config.json"
+    config = read_config(folder)
+    return Checkpoint(config, read_weights(folder), partial(_vocabulary, folder, config))
+
+
+def _vocabulary(folder: Path, config: Config) -> Vocabulary:
+    tokenizer, extra = read_tokenizer(folder), folder / "generation_config.json"
     ends = [config.get("eos_token_id"), tokenizer and tokenizer.eos_token_id]
     ends += [read_json(extra).get("eos_token_id")] if extra.exists() else []
     ids = [n for end in ends for n in (end if isinstance(end, list) else [end])]
-    return Checkpoint(config, weights, tokenizer, {n for n in ids if isinstance(n, int)})
+    return Vocabulary(tokenizer, {n for n in ids if isinstance(n, int)})
 
 
 def read_config(folder: Path) -> Config:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 
 from ...ir.uop import EFFECTS, Op, UOp, targets
 from ...runtime.cache import Recent
+from ...runtime.collector import Uncollected
 from ...runtime.executable import Executable
 from ...runtime.interrupts import Uninterrupted
 from ...schedule import Schedule, schedule
@@ -91,7 +90,7 @@ def gather(wanted: Iterable[UOp], kept: Iterable[UOp] = ()) -> tuple[list[UOp], 
 
 class Evaluation:
     def __init__(self, wanted: Iterable[UOp]) -> None:
-        with _without_collection():
+        with Uncollected():
             self.nodes, self.outputs = gather(wanted)
             graph, self.variables = freeze(self.nodes, self.outputs)
             key = (graph, settings.planner, settings.verify, settings.poison)
@@ -127,18 +126,6 @@ class Evaluation:
                 node.settle(None)
             for slot, node in self.kept.items():
                 node.settle(buffers[slot])
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Scheduling makes many objects and no cycles, and the collector would scan them repeatedly."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def evaluate(nodes: Iterable[UOp]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from ..checkpoint import Checkpoint
@@ -15,4 +16,4 @@ def read(path: Path) -> Checkpoint:
     contents = container.read(path)
     config = settings.translate(contents)
     translated = weights.translate(contents.tensors, config)
-    return Checkpoint(config, translated, *vocabulary.translate(contents.metadata))
+    return Checkpoint(config, translated, partial(vocabulary.translate, contents.metadata))

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from ...config import Config, ModelError
 from ...tokenizer import Tokenizer
+from ..checkpoint import Vocabulary
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _MAX_PIECE = 512  # characters, which is the most that SentencePiece trains
@@ -58,13 +59,12 @@ _RULES = {
 }
 
 
-def translate(metadata: Config) -> tuple[Tokenizer | None, set[int]]:
-    """The tokenizer, if there is one, and the tokens that end a reply."""
+def translate(metadata: Config) -> Vocabulary:
     ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     end_tokens = {end for end in ends if isinstance(end, int)}
     model = metadata.choice("tokenizer.ggml.model", "none", "no_vocab", "gpt2", "llama")
     if model in ("none", "no_vocab"):
-        return None, end_tokens
+        return Vocabulary(None, end_tokens)
     tokens = _list(metadata, "tokens", str)
     kinds = _list(metadata, "token_type", int, [_NORMAL] * len(tokens))
     ids = {token: at for at, token in enumerate(tokens) if kinds[at] != _UNUSED}
@@ -88,7 +88,7 @@ def translate(metadata: Config) -> tuple[Tokenizer | None, set[int]]:
     inner.post_processor = _framing(metadata, special, ids, adds_start)
     end_tokens |= {ids[end] for end in _ENDS & ids.keys() if kinds[ids[end]] == _CONTROL}
     template = metadata.typed("tokenizer.chat_template", str, "") or None
-    return Tokenizer(inner, special, template), end_tokens
+    return Vocabulary(Tokenizer(inner, special, template), end_tokens)
 
 
 def _list(metadata: Config, name: str, kind: type, default: list[Any] | None = None) -> list[Any]:
@@ -114,10 +114,12 @@ def _pair_encoder(
 
 def _byte_level(metadata: Config, ids: dict[str, int], rule: _Rule) -> tokenizers.Tokenizer:
     metadata.choice("tokenizer.ggml.add_space_prefix", False)
-    merges = [tuple(merge.split(" ")) for merge in _list(metadata, "merges", str)]
-    if not all(map(ids.__contains__, map("".join, merges))):  # on which the library can panic
+    merges = _list(metadata, "merges", str)
+    # The library checks them all, but panics on one that has more bytes than any token.
+    if merges and max(map(str.encode, merges), key=len).decode().replace(" ", "") not in ids:
         metadata.refuse("tokenizer.ggml.merges", "makes something that is not a token")
-    inner = _pair_encoder(metadata, ids, merges, ignore_merges=rule.whole_words)
+    pairs = [tuple(merge.split(" ")) for merge in merges]
+    inner = _pair_encoder(metadata, ids, pairs, ignore_merges=rule.whole_words)
     if rule.composes:
         inner.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.patterns]
