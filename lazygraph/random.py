@@ -17,6 +17,11 @@ import lazygraph as lg
 
 from .transforms.vmap import shared_by_examples
 
+__all__ = [
+    "bernoulli", "bits", "categorical", "exponential", "get_state", "gumbel", "normal",
+    "permutation", "randint", "seed", "set_state", "uniform",
+]  # fmt: skip
+
 _GAMMA = 0x9E3779B97F4A7C15
 _states: dict[Any, lg.Tensor] = {}
 _seed = [int.from_bytes(os.urandom(8))]
@@ -48,7 +53,7 @@ def get_state(device: Any = None) -> lg.Tensor:
 
 
 def set_state(state: Any, device: Any = None) -> None:
-    """Takes an int too, and a state that came from another device."""
+    """Resume from what `get_state` gave, on any device, or from an int. Captures see it too."""
     given = lg.asarray(state, lg.uint64 if isinstance(state, int) else None, lg.get_device(device))
     if given.dtype != lg.uint64 or given.size != 1:
         raise ValueError(f"set_state: expected one uint64, got {given.dtype}{list(given.shape)}")
@@ -56,7 +61,7 @@ def set_state(state: Any, device: Any = None) -> None:
 
 
 def bits(shape: Any, device: Any = None) -> lg.Tensor:
-    """64 random bits for each element."""
+    """64 random bits for each element, as uint64."""
     state = _state(device)
     device, count = state.device, lg.empty(shape, device=device).size
     with shared_by_examples(device) as (example, examples):
@@ -91,6 +96,7 @@ def _real(name: str, dtype: Any) -> tuple[Any, int]:
 def uniform(
     shape: Any, low: float = 0.0, high: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
+    """Reals that are spread evenly from `low` to `high`."""
     dtype, digits = _real("uniform", dtype)
     return _fraction(bits(shape, device), digits, dtype) * (high - low) + low
 
@@ -98,6 +104,7 @@ def uniform(
 def normal(
     shape: Any, mean: float = 0.0, std: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
+    """Reals from the normal distribution."""
     dtype, _ = _real("normal", dtype)
     word = bits(shape, device)
     wide, digits = (lg.float64, 53) if dtype == lg.float64 else (lg.float32, 24)
@@ -111,13 +118,14 @@ def normal(
 def exponential(
     shape: Any, scale: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
+    """Reals from the exponential distribution whose mean is `scale`."""
     dtype, _ = _real("exponential", dtype)
     inside = _inside(bits(shape, device), lg.result_type(dtype, lg.float32))
     return (-lg.log1p(-inside) * scale).astype(dtype, copy=False)
 
 
 def gumbel(shape: Any, dtype: Any = lg.float32, device: Any = None) -> lg.Tensor:
-    """Always finite."""
+    """Reals from the standard Gumbel distribution. They are always finite."""
     dtype, _ = _real("gumbel", dtype)
     drawn = exponential(shape, dtype=lg.result_type(dtype, lg.float32), device=device)
     return (-lg.log(drawn)).astype(dtype, copy=False)
@@ -126,7 +134,7 @@ def gumbel(shape: Any, dtype: Any = lg.float32, device: Any = None) -> lg.Tensor
 def randint(
     shape: Any, low: int, high: int, dtype: Any = lg.int64, device: Any = None
 ) -> lg.Tensor:
-    """From `low` up to but not including `high`."""
+    """Integers from `low` up to but not including `high`."""
     low, high, limits = operator.index(low), operator.index(high), lg.iinfo(dtype)
     if not limits.min <= low < high <= limits.max + 1:
         raise ValueError(

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import tiny_models
 from conftest import open_opencl
+from ranks import succeed
 
 from lazygraph import llm
 
@@ -127,3 +128,7 @@ def test_the_chart_shows_the_tables():
     figures = runpy.run_path(str(ROOT / "docs" / "chart.py"))["figures"]()
     drawn = ElementTree.fromstring(read("docs/performance.svg")).findtext(".//{*}description")
     assert drawn == repr(figures), "run python docs/chart.py"
+
+
+def test_the_reference_is_current():
+    succeed(1, str(ROOT / "docs" / "api.py"), "--check")  # importing `distributed` starts MPI

@@ -105,7 +105,10 @@ def forget_shared() -> None:
 
 
 class UOp:
-    """Calling the class makes a node that equals no other. `UOp.shared` interns."""
+    """A node of the lazy graph, such as `x.uop`. Printing one shows the graph under it.
+
+    Calling the class makes a node that equals no other. `UOp.shared` interns.
+    """
 
     __slots__ = (
         "__weakref__",

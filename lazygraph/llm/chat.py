@@ -9,7 +9,7 @@ from .model import Model
 
 
 class Chat:
-    """Edit `messages` freely between replies: the model reads again only what it must."""
+    """A conversation. Edit `messages` between replies: the model reads again only what it must."""
 
     def __init__(self, model: Model, system: str | None = None) -> None:
         self.model = model

@@ -22,6 +22,8 @@ _MAX_CONTEXT = 1 << 24
 
 
 class Model:
+    """What `load` gives: the weights, the `tokenizer`, and the state of one sequence."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -72,7 +74,7 @@ class Model:
         return self._choose(self.decoder(token, start, self.state), draw)
 
     def reset(self) -> None:
-        """Forget everything."""
+        """Forget the state, so that the next prompt is read from its start."""
         self._history.reset()
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:

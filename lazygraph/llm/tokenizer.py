@@ -13,6 +13,8 @@ from .config import ModelError
 
 
 class Tokenizer:
+    """A model's vocabulary and chat template."""
+
     def __init__(
         self, inner: tokenizers.Tokenizer, special: dict[str, str], chat_template: str | None
     ) -> None:
@@ -22,18 +24,20 @@ class Tokenizer:
         self.eos_token_id: int | None = inner.token_to_id(end) if end else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a text."""
         return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text of some ids."""
         return self._inner.decode(list(map(int, ids)), skip_special_tokens=skip_special_tokens)
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
-        """Text as soon as it is whole characters."""
+        """Yield the text of some ids, as soon as it is whole characters."""
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
         return filter(None, (stream.step(self._inner, token) for token in ids))
 
     def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
-        """A conversation in the model's template, up to the start of its reply."""
+        """The ids of a conversation in the model's template, up to the start of its reply."""
         import jinja2
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 

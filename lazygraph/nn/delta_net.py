@@ -16,12 +16,14 @@ from .norms import RMSNorm
 
 
 class DeltaNetState(NamedTuple):
+    """What a delta net carries from one call to the next. A call updates it in place."""
+
     conv: lg.Tensor  # [batch, conv_size - 1, channels]: the convolution's last inputs
     recurrent: lg.Tensor  # [batch, value_heads, key_dim, value_dim]
 
 
 class GatedDeltaNet(Module):
-    """Maps `[batch, time, hidden_size]` to the same. Its weights have transformers' names.
+    """Qwen3.5's recurrent layer, on `[batch, time, hidden_size]`, with transformers' weight names.
 
     Neighbouring value heads share a key head. With `tiled_output`, the columns of `out_proj` are
     in GGUF's order instead, which cycles through the key heads.
@@ -60,6 +62,7 @@ class GatedDeltaNet(Module):
         self.out_proj = Linear(values, hidden_size, bias=False, device=device)
 
     def initial_state(self, batch: int = 1) -> DeltaNetState:
+        """The state before any token, for `layer(x, state)`."""
         channels, _, width = self.conv1d.weight.shape
         shapes = (
             (batch, width - 1, channels),

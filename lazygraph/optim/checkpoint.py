@@ -22,7 +22,7 @@ def _state(model: Any, optimizer: Optimizer) -> dict[str, lg.Tensor]:
 
 
 def save_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: Optimizer) -> None:
-    """`model` is a module, or any container of modules and tensors."""
+    """Write both, and the random generator's state. `model` may be any container of modules."""
     lg.save(_state(model, optimizer), path)
 
 

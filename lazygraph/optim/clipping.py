@@ -37,5 +37,6 @@ def clip_grad_norm(grads: Any, max_norm: float, norm_type: float = 2.0) -> tuple
 
 
 def clip_grad_value(grads: Any, clip_value: float) -> Any:
+    """The gradients, with each element within `±clip_value`."""
     structure, leaves = _taken_apart("clip_grad_value", grads, clip_value)
     return trees.unflatten(structure, (grad.clip(-clip_value, clip_value) for grad in leaves))

@@ -13,6 +13,8 @@ from .optimizer import Optimizer
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
     def __init__(
         self,
         params: Any,
@@ -46,7 +48,7 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Its weight decay is added to the gradient."""
+    """Adam, with its weight decay added to the gradient."""
 
     def __init__(
         self,
@@ -83,7 +85,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Its weight decay shrinks the parameters directly."""
+    """Adam, with a weight decay that shrinks the parameters directly."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ _driver_process = 0  # the one that started the OpenCL drivers, whose threads a 
 
 
 def get_device(name: Any = None) -> Device:
-    """Takes "cpu", "opencl" for the best OpenCL device, "opencl:N", or None for the default."""
+    """The device called "cpu", "opencl" (the best) or "opencl:N". None gives the default."""
     name = settings.device if name is None else name
     if isinstance(name, Device):
         return name

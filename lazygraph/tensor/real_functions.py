@@ -66,7 +66,7 @@ def nextafter(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 @_real
 def hypot(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """Scaling by a power of two is exact, and keeps the squares in range."""
+    # Scaling by a power of two is exact, and keeps the squares in range.
     where, size = elementwise.where, elementwise.maximum(abs(x1), abs(x2))
     large = 2.0 ** (np.finfo(size.dtype).maxexp * 3 // 8)
     one = creation.ones((), size.dtype, size.device)
@@ -104,7 +104,7 @@ def acos(x: Tensor, /) -> Tensor:
 
 @_real
 def sinh(x: Tensor, /) -> Tensor:
-    """`2 * sinh(x / 2) * cosh(x / 2)`."""
+    # As `2 * sinh(x / 2) * cosh(x / 2)`.
     up, down = elementwise.expm1(x * 0.5), elementwise.expm1(x * -0.5)
     return elementwise.where(abs(x) < 1 / _FAR, x, (up - down) * ((up + down) * 0.5 + 1))
 

@@ -148,11 +148,12 @@ class Tensor(Operators):
     # Evaluation
 
     def realize(self) -> Tensor:
+        """Evaluate this tensor now, and return it."""
         host.realize(self)
         return self
 
     def numpy(self) -> np.ndarray:
-        """A copy on the host."""
+        """Evaluate, and copy to the host. The array never changes later."""
         return host.download(self)
 
     def item(self) -> Any:
@@ -250,7 +251,7 @@ class Tensor(Operators):
         indexing.write(self, key, value)
 
     def assign(self, value: Any) -> Tensor:
-        """`self[...] = value`."""
+        """Write in place, as `self[...] = value` does, and return this tensor."""
         return writing.assign(self, value)
 
     __iadd__, __isub__, __imul__ = _in_place(Math.ADD), _in_place(Math.SUB), _in_place(Math.MUL)
@@ -275,6 +276,7 @@ class Tensor(Operators):
         return elementwise.astype(self, dtype, copy=copy)
 
     def to_device(self, device: Any, *, stream: None = None) -> Tensor:
+        """A lazy copy on another device, or this tensor if it is there already."""
         if stream is not None:
             raise ValueError(f"to_device: there are no streams to choose from, got {stream!r}")
         return creation.to_device(self, device)

@@ -36,6 +36,8 @@ with lg.configure(device={device!r}), scrambled({how}):
 
 @dataclass(frozen=True, repr=False)
 class Program:
+    """A script, in `source`, that runs the same statements on lazygraph and on NumPy."""
+
     source: str
 
     def __repr__(self) -> str:
