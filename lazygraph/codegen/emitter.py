@@ -23,6 +23,11 @@ def machine_type(dtype: DType) -> DType:
     return dtypes.uint16 if dtype in dtypes.HALVES else dtype
 
 
+def stored_type(dtype: DType) -> DType:
+    """The type of an element in memory, where a boolean takes a byte."""
+    return dtypes.uint8 if dtype == dtypes.bool_ else machine_type(dtype)
+
+
 class Register(Operators):
     """`width` lanes of a machine type. Its operators are the machine's, not NumPy's: integer `/`
     and `%` truncate, and dividing by zero or shifting too far is undefined."""

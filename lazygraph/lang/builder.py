@@ -13,22 +13,10 @@ from typing import Any, TypeVar
 
 from ..errors import KernelError
 from ..ir import integers, scalar
+from .axes import Axis, Counter, volume
+from .instructions import Block, Cell, Constant, Instruction, Loop, Parameter, Value, flatten
 from .printer import describe
-from .program import (
-    Axis,
-    Block,
-    Cell,
-    Constant,
-    Counter,
-    Instruction,
-    Loop,
-    Native,
-    Parameter,
-    Program,
-    Value,
-    volume,
-    walk,
-)
+from .program import Native, Program
 from .target import Target
 
 MAX_POSITIONS = 1 << 20  # of one tile
@@ -116,7 +104,7 @@ def _kernel_line() -> str:
 def _drop_unused(body: list[Instruction]) -> None:
     """A load whose value goes nowhere is no access, and must not order the kernel."""
     needed: set[Instruction] = set()
-    instructions = [instruction for instruction, _ in walk(body)]
+    instructions = list(flatten(body))
     for instruction in reversed(instructions):
         if instruction in needed or not isinstance(instruction, Value):
             needed.update([instruction, *instruction.inputs()])

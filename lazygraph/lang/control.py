@@ -11,9 +11,9 @@ from typing import Any
 from ..errors import KernelError
 from ..ir import dtypes, integers
 from ..ir.integers import Int, ceil_div
-from . import program, rebinding
+from . import instructions, rebinding
+from .axes import Axis, Counter, union
 from .builder import MAX_POSITIONS, builder
-from .program import Axis, Counter, union
 from .values import Carry, Index, Tile, as_axis, as_index, as_value, axes_in, kind_of
 
 
@@ -65,7 +65,7 @@ def _loop(count: Int) -> Iterator[Int]:
         if count == 1:
             yield 0
             return
-        loop = program.Loop((), [], Counter(0, count))
+        loop = instructions.Loop((), [], Counter(0, count))
         with builder().inside(loop):
             yield loop.counter.expr
 
@@ -99,7 +99,7 @@ def when(condition: Any) -> Iterator[None]:
     if value.axes:
         raise KernelError("when: the condition has axes; use lang.where or a mask")
     frame = sys._getframe(2)  # beyond contextlib's
-    with rebinding.in_condition(frame), builder().inside(program.When((), [], value)):
+    with rebinding.in_condition(frame), builder().inside(instructions.When((), [], value)):
         yield
 
 
@@ -107,5 +107,5 @@ def carry(initial: Any, *axes: Index, dtype: Any = None) -> Carry:
     """A tile that loops can update. It has the axes of `initial` and any others given."""
     dtype = dtypes.promote(kind_of(initial)) if dtype is None else dtypes.as_dtype(dtype)
     value = as_value(initial, dtype)
-    cell = program.Cell(dtype, union([map(as_axis, axes), value.axes]))
+    cell = instructions.Cell(dtype, union([map(as_axis, axes), value.axes]))
     return Carry(builder().declare(cell)).set(Tile(value))

@@ -9,7 +9,8 @@ from typing import Any
 from ..errors import KernelError
 from ..ir import dtypes
 from ..ir.scalar import Math, common_type
-from . import program
+from . import instructions
+from .axes import union
 from .values import Index, Tile, apply, as_axis, as_index, as_value, axes_in, emit, kind_of
 
 exp, exp2, expm1, log, log1p, sqrt, sin, cos, tanh, erf = (
@@ -34,10 +35,10 @@ def sigmoid(tile: Any) -> Tile:
 def reduce(op: Math, tile: Any, *axes: Index) -> Tile:
     """Combine the valid positions along some axes, or along all. Half types use float32."""
     value = as_value(tile)
-    over = program.union([map(as_axis, axes)]) or value.axes
+    over = union([map(as_axis, axes)]) or value.axes
     value = as_value(Tile(value), dtypes.accumulator(value.dtype))
     kept = tuple(axis for axis in value.axes if axis not in over)
-    return emit(program.Reduce(kept, value.dtype, op, value, over))
+    return emit(instructions.Reduce(kept, value.dtype, op, value, over))
 
 
 def _summable(tile: Any) -> Tile:
@@ -62,8 +63,8 @@ def take(tile: Any, axis: Index, position: Any) -> Tile:
     value, along = as_value(tile), as_axis(axis)
     if along not in value.axes:
         raise KernelError("take: the tile does not have this axis")
-    axes = program.union(axes_in(position) if own is along else [own] for own in value.axes)
-    return emit(program.Take(axes, value.dtype, value, along, as_index(position)))
+    axes = union(axes_in(position) if own is along else [own] for own in value.axes)
+    return emit(instructions.Take(axes, value.dtype, value, along, as_index(position)))
 
 
 def scan(op: Math, tile: Any, axis: Index) -> Tile:
@@ -105,4 +106,4 @@ def dot(left: Tile, right: Tile, initial: Any = 0) -> Tile:
     start = as_value(initial, dtypes.accumulator(common))
     if not set(start.axes) <= set(axes):
         raise KernelError("dot: the initial value has an axis that the product lacks")
-    return emit(program.Dot(axes, start.dtype, a, b, start, shared[0]))
+    return emit(instructions.Dot(axes, start.dtype, a, b, start, shared[0]))

@@ -13,7 +13,7 @@ from ..ir.region import Region
 from ..ir.symbol import LIMIT
 from ..ir.view import View
 from .builder import builder
-from .program import Native, NativeArgument
+from .program import Footprint, Native, NativeArgument
 from .values import Reference, as_index, kind_of
 
 
@@ -62,13 +62,13 @@ def native(
 
 def _accesses(
     name: str, given: Sequence[Reference], reads: Collection[Any], writes: Collection[Any]
-) -> list[tuple[int, Region, bool]]:
+) -> list[Footprint]:
     if isinstance(reads, Reference) or isinstance(writes, Reference) or not writes:
         raise KernelError(f"{name}: reads and writes are lists of tensors, and one must be written")
     if {*map(id, reads), *map(id, writes)} != set(map(id, given)):
         raise KernelError(f"{name}: reads and writes must together name just the tensors passed")
     return [
-        (x._parameter.number, Region.of(x._view, x.dtype.itemsize), is_written)
+        Footprint(x._parameter.number, Region.of(x._view, x.dtype.itemsize), is_written)
         for is_written, group in ((False, reads), (True, writes))
         for x in group
     ]

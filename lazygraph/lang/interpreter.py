@@ -18,9 +18,10 @@ from ..ir import dtypes, integers
 from ..ir.integers import Compound, Int, Variable
 from ..ir.scalar import Math, identity
 from ..ir.view import View
-from . import program
+from . import instructions
+from .axes import Axes, Axis, Computed
 from .builder import building
-from .program import Axes, Axis, Instruction, Value
+from .instructions import Instruction, Value
 from .target import CPU_TILES, Target
 from .values import Reference, as_argument
 
@@ -119,7 +120,7 @@ class _Task:
         lines: dict[Instruction, str],
     ) -> None:  # fmt: skip
         self.number, self.counters, self.memories, self.lines = number, counters, memories, lines
-        self.tiles: dict[Value | program.Cell, np.ndarray] = {}
+        self.tiles: dict[Value | instructions.Cell, np.ndarray] = {}
 
     def run(self, body: list[Instruction]) -> None:
         for step in body:
@@ -127,18 +128,18 @@ class _Task:
                 case Value():
                     elements = dtypes.as_array(np.asarray(self.compute(step)), step.dtype)
                     self.tiles[step] = self.spread(elements, step.axes)
-                case program.Assign():
+                case instructions.Assign():
                     self.tiles[step.cell] = self.tile(step.value, step.axes)
-                case program.Store():
+                case instructions.Store():
                     mask, addresses = self.touch(step)
                     values = self.tile(step.value, step.axes)[mask]
                     self.memories[step.parameter.number].store(addresses, values, self.lines[step])
-                case program.Check() if not self.tile(step.condition, step.axes).all():
+                case instructions.Check() if not self.tile(step.condition, step.axes).all():
                     where = f"{self.lines[step]}: in task {self.number}"
                     raise IndexError(f"{where}, an index is out of range")
-                case program.When() if self.tile(step.condition, ()):
+                case instructions.When() if self.tile(step.condition, ()):
                     self.run(step.body)
-                case program.Loop():
+                case instructions.Loop():
                     for trip in range(self.index(step.counter.stop, ())):
                         self.counters[step.counter] = trip
                         self.run(step.body)
@@ -152,7 +153,7 @@ class _Task:
 
     def tile(self, value: Value, axes: Axes) -> np.ndarray:
         """A value's elements over these axes, which include its own."""
-        if isinstance(value, program.Constant):
+        if isinstance(value, instructions.Constant):
             bits = np.array(value.bits, dtypes.unsigned(value.dtype.itemsize))
             return self.spread(bits.view(value.dtype), axes)
         return self.spread(_arranged(self.tiles[value], value.axes, axes), axes)
@@ -165,49 +166,53 @@ class _Task:
         match atom:
             case Axis():
                 return _arranged(self.positions(atom), (atom,), axes)
-            case program.Computed():
+            case Computed():
                 return self.tile(atom.value, axes).astype(np.int64)
             case Compound():
                 function: Any = np.minimum if atom.function is integers.minimum else atom.function
                 return function(self.index(atom.left, axes), self.index(atom.right, axes))
         return atom.value if isinstance(atom, Variable) else self.counters[atom]
 
-    def touch(self, access: program.Load | program.Store) -> tuple[np.ndarray, np.ndarray]:
+    def touch(
+        self, access: instructions.Load | instructions.Store
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Which positions take part in an access, and their addresses."""
         axes, memory = access.axes, self.memories[access.parameter.number]
         mask = self.spread(True, axes) if access.mask is None else self.tile(access.mask, axes)
         addresses = self.spread(self.index(access.address, axes), axes)[mask]
-        memory.touch(addresses, self.number, self.lines[access], isinstance(access, program.Store))
+        memory.touch(
+            addresses, self.number, self.lines[access], isinstance(access, instructions.Store)
+        )
         return mask, addresses
 
     def compute(self, value: Value) -> Any:
         axes = value.axes
         match value:
-            case program.Position():
+            case instructions.Position():
                 return self.index(value.index, axes)
-            case program.Holds():
+            case instructions.Holds():
                 return self.index(value.index, axes) >= 0
-            case program.Current():
+            case instructions.Current():
                 return self.tiles[value.cell]
-            case program.Load():
+            case instructions.Load():
                 mask, addresses = self.touch(value)
                 loaded = np.zeros(mask.shape, value.dtype)
                 loaded[mask] = self.memories[value.parameter.number].data[addresses]
                 return loaded
-            case program.Reduce():
+            case instructions.Reduce():
                 elements = self.tile(value.operand, axes + value.over)
                 over, start = range(len(axes), elements.ndim), identity(value.op, value.dtype)
                 return getattr(np, value.op.value).reduce(elements, tuple(over), initial=start)
-            case program.Dot():
+            case instructions.Dot():
                 left = self.tile(value.left, (axes[0], value.depth)).astype(value.dtype)
                 right = self.tile(value.right, (value.depth, axes[1])).astype(value.dtype)
                 return self.tile(value.initial, axes) + left @ right
-            case program.Take():
+            case instructions.Take():
                 return self.take(value)
-        assert isinstance(value, program.Apply)
+        assert isinstance(value, instructions.Apply)
         return _apply(value, [self.tile(operand, axes) for operand in value.operands])
 
-    def take(self, take: program.Take) -> np.ndarray:
+    def take(self, take: instructions.Take) -> np.ndarray:
         others = tuple(axis for axis in take.operand.axes if axis is not take.along)
         slices = self.tile(take.operand, (take.along, *others))
         wanted = self.index(take.position, take.axes)
@@ -223,7 +228,7 @@ def _arranged(elements: np.ndarray, own: Axes, axes: Axes) -> np.ndarray:
     return np.expand_dims(ordered, tuple(at for at, axis in enumerate(axes) if axis not in own))
 
 
-def _apply(value: program.Apply, operands: list[np.ndarray]) -> Any:
+def _apply(value: instructions.Apply, operands: list[np.ndarray]) -> Any:
     if value.op is Math.CAST:
         return operands[0]
     if value.op is Math.BITCAST:

@@ -8,19 +8,9 @@ from typing import Any
 from ..ir import dtypes, integers
 from ..ir.integers import Expr, Ranged, Variable
 from ..ir.scalar import Math
-from .program import (
-    Axis,
-    Block,
-    Cell,
-    Computed,
-    Constant,
-    Counter,
-    Parameter,
-    Program,
-    Scratch,
-    Value,
-    walk,
-)
+from .axes import Axis, Computed, Counter
+from .instructions import Block, Cell, Constant, Parameter, Scratch, Value, walk
+from .program import Program
 
 _PREFIXES = {Variable: "n", Counter: "i", Axis: "a", Computed: "x", Cell: "cell", Value: "%"}
 

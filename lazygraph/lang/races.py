@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from ..ir import integers
 from ..ir.integers import Atom, Int
-from .program import Axis, Computed, Loop, Program, Store, walk
+from .axes import Axis, Computed
+from .instructions import Loop, Store, walk
+from .program import Program
 
 
 def shared_store(program: Program) -> Store | None:

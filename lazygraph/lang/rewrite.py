@@ -6,7 +6,8 @@ from typing import Any
 
 from ..ir import integers
 from ..ir.integers import Expr
-from .program import Axis, Block, Cell, Computed, Counter, Instruction, Value
+from .axes import Axis, Computed, Counter
+from .instructions import Block, Cell, Instruction, Value
 
 
 class Rewriter:

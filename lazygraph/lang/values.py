@@ -14,9 +14,10 @@ from ..ir.integers import Expr, Int
 from ..ir.scalar import Math, Operators, signature
 from ..ir.symbol import LIMIT, Symbol, unwrap, wrap
 from ..ir.view import View
-from . import program
+from . import instructions
+from .axes import Axes, Axis, Computed, axes_of, union
 from .builder import builder
-from .program import Axes, Axis, Value, axes_of, union
+from .instructions import Value
 
 _INDEX_ARITHMETIC: dict[Math, Callable[..., Any]] = {
     Math.NEG: operator.neg,
@@ -65,7 +66,7 @@ class Tile(Operators):
         dtype, value = dtypes.as_dtype(dtype), self.value
         if dtype.itemsize != value.dtype.itemsize or dtypes.bool_ in (dtype, value.dtype):
             raise KernelError(f"bitcast: {value.dtype} and {dtype} are not numbers of one size")
-        return emit(program.Apply(value.axes, dtype, Math.BITCAST, (value,)))
+        return emit(instructions.Apply(value.axes, dtype, Math.BITCAST, (value,)))
 
     def copy(self) -> Tile:
         """What a carry holds now, whatever it is set to later."""
@@ -104,7 +105,7 @@ class Index(Tile):
 
     @property
     def value(self) -> Value:
-        return builder().add(program.Position(self.axes, dtypes.int64, self.index))
+        return builder().add(instructions.Position(self.axes, dtypes.int64, self.index))
 
     @property
     def dtype(self) -> DType:
@@ -123,12 +124,12 @@ def _updating(op: Math) -> Any:
 class Carry(Tile):
     """A tile that keeps what it is set to, from one trip round a loop to the next."""
 
-    def __init__(self, cell: program.Cell) -> None:
+    def __init__(self, cell: instructions.Cell) -> None:
         self._cell = cell
 
     @property
     def value(self) -> Value:
-        return builder().add(program.Current(self._cell.axes, self._cell.dtype, self._cell))
+        return builder().add(instructions.Current(self._cell.axes, self._cell.dtype, self._cell))
 
     @property
     def dtype(self) -> DType:
@@ -146,7 +147,7 @@ class Carry(Tile):
                 "set: the value has an axis that the carry was not created with; reduce it, or "
                 "give the axis too: lang.carry(initial, axis)"
             )
-        builder().add(program.Assign(self._cell.axes, self._cell, value))
+        builder().add(instructions.Assign(self._cell.axes, self._cell, value))
         return self
 
     __iadd__, __isub__, __imul__ = map(_updating, (Math.ADD, Math.SUB, Math.MUL))
@@ -190,11 +191,11 @@ def as_value(operand: Any, dtype: DType | None = None) -> Value:
     if isinstance(operand, Symbol | Expr):
         operand = Index(unwrap(operand))
     if not isinstance(operand, Tile):
-        return program.constant(dtypes.as_python(operand), dtype)
+        return instructions.constant(dtypes.as_python(operand), dtype)
     value = operand.value
     if value.dtype == dtype:
         return value
-    return builder().add(program.Apply(value.axes, dtype, Math.CAST, (value,)))
+    return builder().add(instructions.Apply(value.axes, dtype, Math.CAST, (value,)))
 
 
 def as_index(operand: Any) -> Int:
@@ -208,7 +209,7 @@ def as_index(operand: Any) -> Int:
     # Addresses are signed, so the largest uint64 must be checked as the negatives that they become.
     value = as_value(operand, dtypes.int64 if kind == dtypes.uint64 else operand.dtype)
     least, greatest = dtypes.limits(value.dtype)  # no tensor reaches LIMIT, so checks remain
-    return program.Computed(value, max(least, -LIMIT), min(greatest, LIMIT) + 1).expr
+    return Computed(value, max(least, -LIMIT), min(greatest, LIMIT) + 1).expr
 
 
 def as_axis(operand: Any) -> Axis:
@@ -223,7 +224,7 @@ def as_axis(operand: Any) -> Axis:
 
 def holds(index: Int, axes: Axes = ()) -> Tile:
     """Whether `index >= 0`."""
-    return emit(program.Holds(union([axes, axes_of(index)]), dtypes.bool_, index))
+    return emit(instructions.Holds(union([axes, axes_of(index)]), dtypes.bool_, index))
 
 
 def apply(op: Math, *operands: Any) -> Tile:
@@ -242,20 +243,28 @@ def apply(op: Math, *operands: Any) -> Tile:
         kinds = [dtypes.int64 if narrow and kind is int else kind for kind in kinds]
     inputs, result = signature(op, *kinds)
     values = tuple(as_value(operand, dtype) for operand, dtype in zip(operands, inputs))
-    return emit(program.Apply(union(value.axes for value in values), result, op, values))
+    return emit(instructions.Apply(union(value.axes for value in values), result, op, values))
 
 
 def load(
-    parameter: program.Parameter, dtype: DType, address: Int, mask: Tile | None, axes: Axes = ()
+    parameter: instructions.Parameter,
+    dtype: DType,
+    address: Int,
+    mask: Tile | None,
+    axes: Axes = (),
 ) -> Tile:
     """Load with no check of the address. `axes` may add some that the address does not vary on."""
     condition = None if mask is None else as_value(mask, dtypes.bool_)
     axes = union([axes, axes_of(address), condition.axes if condition else ()])
-    return emit(program.Load(axes, dtype, parameter, address, condition))
+    return emit(instructions.Load(axes, dtype, parameter, address, condition))
 
 
 def store(
-    parameter: program.Parameter, address: Int, value: Value, mask: Tile | None, axes: Axes = ()
+    parameter: instructions.Parameter,
+    address: Int,
+    value: Value,
+    mask: Tile | None,
+    axes: Axes = (),
 ) -> None:
     """Store with no check of the address."""
     condition = None if mask is None else as_value(mask, dtypes.bool_)
@@ -265,18 +274,20 @@ def store(
             "store: the value has an axis that the index lacks; reduce it first, or index both "
             "with the same axis, since each call of lang.tile or lang.span makes a new one"
         )
-    builder().add(program.Store(axes, parameter, address, condition, value))
+    builder().add(instructions.Store(axes, parameter, address, condition, value))
 
 
 def check(condition: Tile, refusal: str | None = None) -> None:
     value = condition.value
-    builder().add(program.Check(value.axes, value, refusal))
+    builder().add(instructions.Check(value.axes, value, refusal))
 
 
 class Reference(Operators):
     """A tensor argument of a kernel. Indexing it loads a tile; assigning to it stores one."""
 
-    def __init__(self, name: str, parameter: program.Parameter, view: View, dtype: DType) -> None:
+    def __init__(
+        self, name: str, parameter: instructions.Parameter, view: View, dtype: DType
+    ) -> None:
         self._name, self._parameter, self._view = name, parameter, view
         self.dtype = dtype
         self.shape = tuple(map(wrap, view.shape))

@@ -11,23 +11,21 @@ from ..ir import dtypes, integers
 from ..ir.integers import Int, Ranged
 from ..ir.region import Region
 from ..ir.scalar import Math
-from .program import (
+from .axes import Axis, Counter, union
+from .instructions import (
     Apply,
-    Axis,
     ByteDot,
-    Counter,
     Dot,
     Load,
     Loop,
-    Native,
-    Program,
     Reduce,
     Scratch,
     Store,
     When,
-    union,
+    flatten,
     walk,
 )
+from .program import Native, Program
 
 
 class _Typical(dict[Any, int]):
@@ -109,7 +107,7 @@ def grows_with(program: Program, counter: Counter) -> bool:
             stop, {a: a.greatest for a in integers.leaves(stop)} | {counter: at}
         )
 
-    loops = (block for block, _ in walk(program.body) if isinstance(block, Loop))
+    loops = (block for block in flatten(program.body) if isinstance(block, Loop))
     return any(trips(loop, counter.greatest) > trips(loop, 0) for loop in loops)
 
 
@@ -123,10 +121,10 @@ def measure(program: Program, scalars: list[int]) -> tuple[int, int]:
     for instruction, within in walk(program.body):
         trips = [*program.grid, *(block.counter for block in within if isinstance(block, Loop))]
         if isinstance(instruction, Load | Store):
-            dtype = instruction.dtype if isinstance(instruction, Load) else instruction.value.dtype
             key = instruction.parameter.number, isinstance(instruction, Store)
             moved[key] = max(
-                moved[key], typical.points(set(_ranges(instruction.address))) * dtype.itemsize
+                moved[key],
+                typical.points(set(_ranges(instruction.address))) * instruction.dtype.itemsize,
             )
         elif isinstance(instruction, Dot):
             steps = 4 * instruction.quads.extent if isinstance(instruction, ByteDot) else 1

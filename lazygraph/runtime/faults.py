@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..lang.program import Check, walk
+from ..lang.instructions import Check, flatten
 from ..schedule import Schedule
 from ..schedule.steps import Step
 from .device import Buffer, Failures, Fault, Later, Status
@@ -101,7 +101,7 @@ def _settle_oldest() -> None:
 
 
 def _message(step: Step) -> _Message:
-    for check, _ in walk(step.program.body if step.program else []):
+    for check in flatten(step.program.body if step.program else []):
         if isinstance(check, Check) and check.refusal:
             message = _Message(check.refusal)
             message.error = ValueError

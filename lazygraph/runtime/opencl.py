@@ -17,7 +17,8 @@ from ..codegen.opencl.nvidia import HIDDEN, NvidiaEmitter, revealed
 from ..codegen.opencl.persistent import Persistent
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
-from ..lang.program import Native, Once, Program
+from ..lang.instructions import Once
+from ..lang.program import Native, Program
 from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings

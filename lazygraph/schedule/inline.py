@@ -17,7 +17,9 @@ from ..codegen.fused.formula import Formula
 from ..codegen.fused.join import with_producer, with_prologue
 from ..ir.integers import greatest
 from ..ir.region import Region
-from ..lang.program import Dot, Load, Loop, Native, Once, Take, volume, walk
+from ..lang.axes import volume
+from ..lang.instructions import Dot, Load, Loop, Once, Take, flatten, walk
+from ..lang.program import Native
 from .steps import Step, Steps, accesses_of
 
 _MAX_RESULT = 8 << 10  # bytes of a prologue's, since each worker keeps its own
@@ -105,7 +107,7 @@ def _takes_prologue(step: Step, producer: Step, made: Steps) -> bool:
     pointers = [pointer for pointer in step.pointers if pointer[0] == passed[0]]
     if pointers != [passed] or isinstance(step.program, Native):
         return False
-    instructions, target = [each for each, _ in walk(step.program.body)], result.device.target
+    instructions, target = list(flatten(step.program.body)), result.device.target
     if sum(len(once.body) for once in instructions if isinstance(once, Once)) >= _MAX_PROLOGUES:
         return False
     if target.threads == 1:

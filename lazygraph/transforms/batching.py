@@ -11,8 +11,10 @@ from ..ir.integers import Int, greatest
 from ..ir.region import Region
 from ..ir.uop import Call, Op, Ramp, UOp, targets
 from ..ir.view import Shape, View, capacity
+from ..lang.axes import Counter
+from ..lang.instructions import Instruction, Load, Store
 from ..lang.printer import describe
-from ..lang.program import Counter, Instruction, Load, Native, Program, Store
+from ..lang.program import Native, Program
 from ..lang.rewrite import Rewriter
 from ..tensor.manipulation import broadcast_to
 from ..tensor.tracing.recording import Batch, readable
@@ -158,8 +160,7 @@ class _ForEachExample(Rewriter):
 
     def rewrite(self, instruction: Instruction) -> Instruction:
         if isinstance(instruction, Load | Store):
-            dtype = (instruction if isinstance(instruction, Load) else instruction.value).dtype
-            step = self.steps[instruction.parameter.number] // dtype.itemsize
+            step = self.steps[instruction.parameter.number] // instruction.dtype.itemsize
             instruction.address = instruction.address + self.example.expr * step
         return super().rewrite(instruction)
 

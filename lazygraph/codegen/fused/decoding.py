@@ -11,8 +11,8 @@ from ...ir import dtypes
 from ...ir.dtypes import DType, float32, int32, uint32
 from ...ir.integers import Int
 from ...ir.quantization import Bits, Encoding, Factor, Field, Plane
-from ...lang import program, values
-from ...lang.program import Parameter
+from ...lang import instructions, values
+from ...lang.instructions import Parameter
 from ...lang.values import Index, Tile
 
 _EACH_BYTE = 0x01010101
@@ -66,7 +66,7 @@ class Decoder:
         if not format.table:
             return codes
         word, table = codes.value, tuple(entry + format.zero for entry in format.table)
-        return values.emit(program.Translate(word.axes, word.dtype, word, table))
+        return values.emit(instructions.Translate(word.axes, word.dtype, word, table))
 
     def sums(self, column: Int) -> Tile:
         format = self.encoding.format

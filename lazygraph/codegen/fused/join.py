@@ -12,20 +12,20 @@ from functools import lru_cache
 from typing import Any
 
 from ...ir.integers import Variable
+from ...lang.axes import Counter
 from ...lang.builder import building
-from ...lang.printer import describe
-from ...lang.program import (
-    Counter,
+from ...lang.instructions import (
     Dot,
     Instruction,
     Load,
     Loop,
     Once,
     Parameter,
-    Program,
     Scratch,
-    walk,
+    flatten,
 )
+from ...lang.printer import describe
+from ...lang.program import Program
 from ...lang.rewrite import Rewriter
 from ...lang.target import Target
 from .formula import Formula
@@ -83,7 +83,7 @@ def with_prologue(
     consumer: Program, passed: int, formula: Formula, nbytes: int, target: Target
 ) -> Joined:
     """Each worker first computes the whole result, into memory of its own."""
-    kinds = {type(instruction) for instruction, _ in walk(consumer.body)}
+    kinds = {type(instruction) for instruction in flatten(consumer.body)}
     if target.threads > 1 and formula.folds and Dot not in kinds:  # then teams can share its tasks
         target = replace(target, tiles=replace(target.tiles, map=target.threads))
     producer = tile_program(formula, target)

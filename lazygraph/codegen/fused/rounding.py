@@ -8,10 +8,11 @@ from ...ir.dtypes import float32, int32
 from ...ir.integers import Int
 from ...ir.quantization import Encoding, Plane
 from ...ir.scalar import Math
-from ...lang import functions, program, values
+from ...lang import functions, instructions, values
+from ...lang.axes import Axes, Axis, union
 from ...lang.builder import builder
 from ...lang.control import as_axis
-from ...lang.program import Axis, Parameter
+from ...lang.instructions import Parameter
 from ...lang.values import Index, Tile
 from .decoding import Decoder
 
@@ -56,13 +57,13 @@ def store_rounded(
 
 
 def _sum_of_quads(signed: Tile, unsigned: Tile, quads: Index) -> Tile:
-    axes = program.union([unsigned.value.axes, signed.value.axes])
-    products = values.emit(program.Quads(axes, int32, signed.value, unsigned.value))
+    axes = union([unsigned.value.axes, signed.value.axes])
+    products = values.emit(instructions.Quads(axes, int32, signed.value, unsigned.value))
     return functions.reduce(Math.ADD, products, quads)
 
 
 def byte_dot(
-    left: tuple[Decoder, Int], right: tuple[Decoder, Int], axes: program.Axes, depth: Axis,
+    left: tuple[Decoder, Int], right: tuple[Decoder, Int], axes: Axes, depth: Axis,
     initial: Tile | int,
 ) -> Tile:  # fmt: skip
     """Of rounded inputs and quantised weights. Each comes with its column, which has `depth`."""
@@ -80,7 +81,7 @@ def byte_dot(
         whole = (whole - sums * format.zero if format.zero else whole).astype(float32) * scales[1]
         whole = whole if minimum is None else lang.fma(sums.astype(float32), minimum, whole)
         return lang.sum(whole * scales[0], groups) + initial
-    product = program.ByteDot(
+    product = instructions.ByteDot(
         axes,
         float32,
         left=words[0].value,

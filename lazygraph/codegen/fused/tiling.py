@@ -17,10 +17,12 @@ from ...ir.integers import Atom, Int, Variable
 from ...ir.quantization import BLOCK
 from ...ir.scalar import identity
 from ...ir.view import unravel
-from ...lang import functions, program, values
+from ...lang import functions, instructions, values
+from ...lang.axes import Axes, Axis, Computed, axes_of, union
 from ...lang.builder import Builder, building
 from ...lang.control import as_axis
-from ...lang.program import Parameter, Program
+from ...lang.instructions import Parameter
+from ...lang.program import Program
 from ...lang.target import Target
 from ...lang.values import Carry, Index, Tile
 from .decoding import Decoder
@@ -51,7 +53,7 @@ class _Terms:
         self.formula, self.parameters = formula, parameters
         self.positions: dict[Atom, Int] = {}
         self.known: dict[int, Tile] = {}
-        self.unit: program.Axes = ()  # the one row of a product of a vector and a matrix
+        self.unit: Axes = ()  # the one row of a product of a vector and a matrix
 
     def index(self, index: Int) -> Int:
         def position(atom: Atom) -> Int | None:
@@ -85,27 +87,27 @@ class _Terms:
                 return decoder.element(column)
             case Read():
                 address, mask = self.index(term.index), self.mask(term.guards)
-                axes = self.unit if len(program.axes_of(address)) == 1 else ()
+                axes = self.unit if len(axes_of(address)) == 1 else ()
                 return values.load(self.parameters[term.parameter], term.dtype, address, mask, axes)
             case Literal(bits=Variable() as variable):
-                return values.emit(program.Argument((), term.dtype, variable))
+                return values.emit(instructions.Argument((), term.dtype, variable))
             case Literal(bits=int() as bits):
-                return Tile(program.Constant((), term.dtype, bits))
+                return Tile(instructions.Constant((), term.dtype, bits))
             case Count():
                 return Index(self.index(term.index)).astype(term.dtype)
             case Choose():
                 return lang.where(values.holds(self.index(term.index)), *operands)
             case Compute():
                 inputs = tuple(operand.value for operand in operands)
-                axes = program.union(value.axes for value in inputs)
-                return values.emit(program.Apply(axes, term.dtype, term.op, inputs))
+                axes = union(value.axes for value in inputs)
+                return values.emit(instructions.Apply(axes, term.dtype, term.op, inputs))
         assert isinstance(term, Lookup)
         at, size, mask = operands[0], Index(term.index), self.mask(term.guards)
         at = lang.where(at < 0, at + size, at)
         inside = (at >= 0) & (at < size)
         values.check(inside if mask is None else inside | ~mask)
         safe = lang.where(inside, at, 0).value
-        return Index(program.Computed(safe, 0, term.variable.greatest + 1).expr)
+        return Index(Computed(safe, 0, term.variable.greatest + 1).expr)
 
 
 class _Tiler(_Terms):
@@ -194,31 +196,30 @@ class _Tiler(_Terms):
         terms = (self.formula.terms[operand] for operand in fold.operands)
         return [self.decoder(term) for term in terms if isinstance(term, Decode)]
 
-    def _byte_axes(self, fold: Fold, depth: program.Axis) -> program.Axes:
+    def _byte_axes(self, fold: Fold, depth: Axis) -> Axes:
         """The rows and the columns, if this multiplies whole blocks of inputs rounded for it."""
         if not self.division.uses_dot or len(operands := self._decoders(fold)) != 2:
             return ()
         (inputs, _), (weights, _) = operands
-        rows, columns = program.axes_of(inputs.row) or self.unit, program.axes_of(weights.row)
+        rows, columns = axes_of(inputs.row) or self.unit, axes_of(weights.row)
         wanted = weights.encoding.format.inputs(with_sums=self.is_alone)
         fits = inputs.encoding.format is wanted and all(
-            integers.divisor(column - depth.expr) % BLOCK == 0
-            and not program.axes_of(column - depth.expr)
+            integers.divisor(column - depth.expr) % BLOCK == 0 and not axes_of(column - depth.expr)
             for _, column in operands
         )
-        axes = program.union([rows, columns, [depth]])
+        axes = union([rows, columns, [depth]])
         counts = (len(rows), len(columns), len(axes) - len(rows))
         return axes[:-1] if fits and counts == (self.is_alone, 1, 2) else ()
 
     def _start(self, number: int, fold: Fold) -> Carry:
         varying = (at for v, at in self.positions.items() if v in self.formula.variables[number])
-        axes = program.union([self.unit, *map(program.axes_of, varying)])
+        axes = union([self.unit, *map(axes_of, varying)])
         start = identity(fold.op, fold.dtype)
         return lang.carry(start, *(Index(axis.expr) for axis in axes), dtype=fold.dtype)
 
     def _combine(self, fold: Fold, parts: list[Tile], axis: Index, so_far: Tile | None) -> Tile:
         axes = [part.value.axes for part in parts] if self.division.uses_dot else []
-        if list(map(len, axes)) == [2, 2] and len(program.union(axes)) == 3:
+        if list(map(len, axes)) == [2, 2] and len(union(axes)) == 3:
             return lang.dot(parts[0], parts[1], 0 if so_far is None else so_far)
         body = reduce(operator.mul, (part.astype(fold.dtype) for part in parts))
         total = functions.reduce(fold.op, body, axis)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from ...ir import integers
 from ...ir.integers import Compound, Int
-from ...lang.program import Axis, Block, Holds, Loop, Reduce, axes_of, union, values_in
+from ...lang.axes import Axis, axes_of, union, values_in
+from ...lang.instructions import Block, Holds, Loop, Reduce
 from .products import Method, Product
 
 

@@ -13,10 +13,9 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...ir.integers import Variable, bounds, divisor, round_up, stride, substitute
-from ...lang.program import (
+from ...lang.axes import Axes, Axis, in_memory_order
+from ...lang.instructions import (
     Assign,
-    Axes,
-    Axis,
     ByteDot,
     Cell,
     Instruction,
@@ -93,7 +92,8 @@ class Layouts:
             if isinstance(root, Value | Assign):
                 tile = root.cell if isinstance(root, Assign) else root
                 self.of_tile[tile] = project(layout, root.axes)
-            self._visit(layout)
+            for axis, spread in layout.items():
+                self.padded[axis] = max(self.padded[axis], spread.coverage)
 
         self.shared: set[Value | Cell] = set()
         if self.threads > 1:
@@ -104,23 +104,19 @@ class Layouts:
                 if own and not all(_stays(take, own[take.along].run) for take in takes):
                     self.shared.add(tile)
 
-    def _visit(self, layout: Layout) -> None:
-        for axis, spread in layout.items():
-            self.padded[axis] = max(self.padded[axis], spread.coverage)
-
     def for_copy(self, load: Load) -> Layout:
         """To bring a load into local memory as it lies."""
         if not load.axes:
             return {}
-        order = sorted(load.axes, key=lambda axis: stride(load.address, axis) == 1)
+        order = in_memory_order(load.axes, load.address)
         is_contiguous = stride(load.address, order[-1]) == 1
         run = self._run(order[-1], load.dtype.itemsize) if is_contiguous else 1
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
 
     def admit(self, tile: Value, layout: Layout) -> None:
-        """A tile that no sweep computes may be kept after all."""
+        """Keep a tile in local memory after all, since a pipeline copies it there."""
         self.of_tile[tile] = layout
-        self._visit(layout)
+        self.shared.add(tile)
 
     def _product_run(self, products: list[Product]) -> int:
         """How many neighbouring columns of a warpgroup's product each thread holds.
@@ -228,8 +224,7 @@ class Layouts:
                 for axis in access.axes:
                     if axis.extent > 1 and stride(access.address, axis) in (1, -1):
                         votes[axis] += weight * min(axis.extent / self.target.vector, 1)
-                        moved = access if isinstance(access, Load) else access.value
-                        itemsize = min(itemsize, moved.dtype.itemsize)
+                        itemsize = min(itemsize, access.dtype.itemsize)
         minor = max(reversed(axes), key=lambda axis: (votes[axis], axis.extent > 1))
         order = (*(axis for axis in axes if axis is not minor), minor)
         if self.threads == 1:

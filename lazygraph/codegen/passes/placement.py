@@ -11,15 +11,13 @@ from dataclasses import dataclass, field
 
 from ...ir.integers import is_linear, terms
 from ...ir.scalar import COSTLY, Math
-from ...lang.program import (
+from ...lang.axes import Axes, Axis, Computed, at_start, is_contiguous, union, volume
+from ...lang.instructions import (
     Apply,
     Argument,
     Assign,
-    Axes,
-    Axis,
     Block,
     Cell,
-    Computed,
     Constant,
     Current,
     Dot,
@@ -29,17 +27,14 @@ from ...lang.program import (
     Loop,
     Parameter,
     Position,
-    Program,
     Reduce,
     Store,
     Take,
     Value,
-    at_start,
-    is_contiguous,
-    union,
-    volume,
+    flatten,
     walk,
 )
+from ...lang.program import Program
 from .products import Method, Product, Stage
 
 _MAX_DEPTH = 64  # of one expression, since lowering recurses on it
@@ -83,7 +78,7 @@ def shared_nests(
     product, whose elements it takes while they are in the first cache.
     """
     taken, nests = set(taken_from(program)), {}
-    for body in [program.body, *(b.body for b, _ in walk(program.body) if isinstance(b, Block))]:
+    for body in [program.body, *(b.body for b in flatten(program.body) if isinstance(b, Block))]:
         run: list[Instruction] = []
         for root in filter(sweeps.__contains__, body):
             joins = run and taken.isdisjoint(sweeps[root].kept) and _joins(root, run, sweeps)
@@ -115,7 +110,7 @@ def _joins(root: Instruction, run: list[Instruction], sweeps: dict[Instruction, 
 def taken_from(program: Program) -> dict[Value, list[Take]]:
     """The tiles that are read at other positions than the one being computed."""
     taken: dict[Value, list[Take]] = {}
-    for take, _ in walk(program.body):
+    for take in flatten(program.body):
         if isinstance(take, Take):
             taken.setdefault(take.operand, []).append(take)
     return taken
@@ -203,7 +198,7 @@ class _Placer:
         if isinstance(read, Current):
             return False  # an element of a cell is only ever computed from that same element
         assert isinstance(root, Store)
-        same = (read.address, read.dtype) == (root.address, root.value.dtype)
+        same = (read.address, read.dtype) == (root.address, root.dtype)
         return not (same and is_injective(root))
 
 

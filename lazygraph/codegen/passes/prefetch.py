@@ -6,21 +6,9 @@ Needs: a tile program and its sweeps. A group of threads has other groups to hid
 from __future__ import annotations
 
 from ...ir import integers
-from ...lang.program import (
-    Axis,
-    Dot,
-    Instruction,
-    Load,
-    Loop,
-    Program,
-    Reduce,
-    Scratch,
-    Store,
-    at_start,
-    axes_of,
-    values_in,
-    volume,
-)
+from ...lang.axes import Axis, at_start, axes_of, values_in, volume
+from ...lang.instructions import Dot, Instruction, Load, Loop, Reduce, Scratch, Store
+from ...lang.program import Program
 from .placement import Sweep
 
 LINE = 64  # bytes
@@ -29,10 +17,6 @@ TRIPS = 4  # ahead, in a loop
 _CACHED = 12 << 20  # bytes of a result; a larger one is gone from the caches before it is read
 _LONG = 8192  # bytes of a tile that is fetched as a stream
 _SMALL = 2048  # bytes of a tile that is fetched whole
-
-
-def _itemsize(access: Load | Store) -> int:
-    return (access if isinstance(access, Load) else access.value).dtype.itemsize
 
 
 def foreseeable(body: list[Instruction]) -> list[Load | Store]:
@@ -57,8 +41,9 @@ def each_trip(loop: Loop) -> list[Load | Store]:
     return [
         access
         for access in foreseeable(loop.body)
-        if (nbytes := volume(axes_of(access.address)) * _itemsize(access)) <= _SMALL
-        and abs(integers.stride(at_start(access.address), loop.counter) or 0) * _itemsize(access)
+        if (nbytes := volume(axes_of(access.address)) * access.dtype.itemsize) <= _SMALL
+        and abs(integers.stride(at_start(access.address), loop.counter) or 0)
+        * access.dtype.itemsize
         >= max(2 * nbytes, LINE)
     ]
 
@@ -83,7 +68,7 @@ def uncached(program: Program, sweeps: dict[Instruction, Sweep]) -> set[Store]:
 
     def nbytes(store: Store) -> int:
         trips = integers.product(loop.counter.stop for loop in sweeps[store].loops)
-        return integers.least(program.tasks * trips) * volume(store.axes) * _itemsize(store)
+        return integers.least(program.tasks * trips) * volume(store.axes) * store.dtype.itemsize
 
     stores = (root for root in sweeps if isinstance(root, Store) and root.parameter not in read)
     return {store for store in stores if nbytes(store) >= _CACHED}

@@ -12,23 +12,9 @@ from ...ir import dtypes, integers
 from ...ir.dtypes import DType
 from ...ir.integers import divisor
 from ...ir.scalar import Math
-from ...lang.program import (
-    Apply,
-    Axes,
-    Axis,
-    ByteDot,
-    Dot,
-    Instruction,
-    Load,
-    Program,
-    Reduce,
-    Store,
-    Value,
-    at_start,
-    is_contiguous,
-    union,
-    volume,
-)
+from ...lang.axes import Axes, Axis, at_start, is_contiguous, union, volume
+from ...lang.instructions import Apply, ByteDot, Dot, Instruction, Load, Reduce, Store, Value
+from ...lang.program import Program
 from ...lang.rewrite import Rewriter
 from ...lang.target import Target
 

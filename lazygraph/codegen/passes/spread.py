@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...ir.integers import Int, ceil_div, round_up
-from ...lang.program import Axes, Axis
+from ...lang.axes import Axes, Axis
 
 WARP = 32
 FRAGMENT = 16  # a matrix instruction's rows and depth, and the columns of two of them

@@ -10,13 +10,15 @@ from dataclasses import replace
 
 from ...ir import dtypes, integers
 from ...ir.integers import Int, ceil_div
-from ...lang.program import ByteDot, Dot, Load, Store
+from ...lang.instructions import ByteDot, Dot, Load, Store
 from ..emitter import Register, Space
 from ..passes.prefetch import DISTANCE, LINE
 from ..passes.products import Product, plain_load
 from ..passes.spread import Spread
+from .homes import Home
 from .multiply import along_depth, most_rows, multiply_add
-from .sweeper import Home, Point, Sweeper
+from .points import Point
+from .sweeper import Sweeper
 
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 
@@ -90,7 +92,7 @@ class _Blocks:
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
         if self.is_passing:
-            array = sweeper.array(Space.PRIVATE, dot.dtype, height * column.width)
+            array = sweeper.memory.array(Space.PRIVATE, dot.dtype, height * column.width)
             home = Home(array, dict(zip(dot.axes, (column.width, 1))), 0, by_register=False)
             sweeper.homes[dot] = replace(home, base=column.lane.expr - home.address(corners[0]))
         for corner, variable in zip(corners, variables):

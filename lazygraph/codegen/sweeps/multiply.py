@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from ...ir import dtypes, integers
 from ...ir.integers import Int, ceil_div
 from ...ir.scalar import Math
-from ...lang.program import Axis, Dot, Value
+from ...lang.axes import Axis
+from ...lang.instructions import Dot, Value
 from ...lang.target import Target
 from .. import arithmetic
 from ..emitter import Access, Array, Register, Slice, Space, Totals
 from ..passes.products import Method, Product, plain_load
 from ..passes.spread import FRAGMENT, WARP, WARPGROUP
-from .sweeper import Home, Point, Sweeper, Swizzled
+from .homes import Home, Swizzled
+from .points import Point
+from .sweeper import Sweeper
 
 _MOST_ROWS = 12  # of a block
 
@@ -94,7 +97,7 @@ def multiply_add(product: Product, total: Register, left: Register, right: Regis
 def _totals(sweeper: Sweeper, product: Product, home: Home) -> Iterator[Home]:
     """Registers that start as the initial value, and end up as the product."""
     layout = sweeper.layouts.of_sweep[product]
-    totals = home if home.by_register else sweeper.allocate(product, private=True)
+    totals = home if home.by_register else sweeper.memory.allocate(product, private=True)
     with sweeper.sweep(layout) as point:
         initial = sweeper.value(product.initial, point)
         sweeper.store(sweeper.tile_access(product, point, totals), initial)

@@ -10,12 +10,14 @@ import math
 from ...ir import dtypes
 from ...ir.integers import Int
 from ...ir.scalar import Math, identity
-from ...lang.program import Apply, Quads, Reduce, Value
+from ...lang.instructions import Apply, Quads, Reduce, Value
 from .. import arithmetic
 from ..emitter import GroupEmitter, Register, Space
-from ..passes.spread import WARP, Layout, project
+from ..passes.spread import WARP, project
 from .barriers import Barriers
-from .sweeper import Home, Point, Sweeper
+from .homes import Home
+from .points import Point
+from .sweeper import Sweeper
 
 
 def across_lanes(op: Math, value: Register) -> Register:
@@ -42,7 +44,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     exchanged = bits[len(shuffled) :]
 
     def partial(point: Point) -> Register:
-        total = _in_thread(sweeper, root, over, point)
+        total = reduce_in_thread(sweeper, root, point)
         for bit in shuffled:
             total = _combine(root.op, total, sweeper.group.shuffle(total, bit))
         return total
@@ -56,7 +58,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     for axis, spread in reversed(kept.items()):
         strides[axis], size = size, size * spread.coverage
     peers = 1 << len(exchanged)
-    array = sweeper.array(Space.LOCAL, root.dtype, size * peers)
+    array = sweeper.memory.array(Space.LOCAL, root.dtype, size * peers)
 
     def slot(peer: Int) -> Home:
         return Home(array, strides, size, by_register=False, base=peer * size)
@@ -114,8 +116,8 @@ class Total:
         return across_lanes(self.root.op, total) if self.run > 1 else total
 
 
-def _in_thread(sweeper: Sweeper, root: Reduce, over: Layout, outer: Point) -> Register:
-    total = Total(sweeper, root, outer)
-    with sweeper.sweep(over, outer, sweeper.layouts.of_sweep[root]) as point:
+def reduce_in_thread(sweeper: Sweeper, root: Reduce, outer: Point) -> Register:
+    total, layout = Total(sweeper, root, outer), sweeper.layouts.of_sweep[root]
+    with sweeper.sweep(project(layout, root.over), outer, layout) as point:
         total.add(point)
     return total.result()

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from ...ir.dtypes import bool_
 from ...ir.integers import Int, ceil_div, minimum
-from ...lang.program import Axis, Cell, Load, Store, Value, is_contiguous
+from ...lang.axes import Axis, is_contiguous
+from ...lang.instructions import Cell, Load, Store, Value
 from ..emitter import Access, Register, Space
 from ..passes.prefetch import foreseeable
 from ..passes.products import Stage
 from ..passes.spread import Spread
-from .sweeper import Point, Sweeper
+from .points import Point
+from .sweeper import Sweeper
 
 _STRIP = 16  # squares at most, which stay in the first cache
 
@@ -32,8 +34,6 @@ def _value(root: Stage | Store) -> Value:
 
 def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
     sweep, side = sweeper.layouts.sweeps[root], sweeper.target.vector
-    if sweeper.layouts.threads > 1:
-        return None
     # Whole blocks are read from tiles and written to them, since only memory has masks.
     tiles = [*sweep.kept, root] if isinstance(root, Stage) else sweep.kept
     ragged = {axis for tile in tiles for axis in tile.axes if sweeper.layouts.padded[axis] % side}
@@ -64,7 +64,9 @@ def lower_turn(
     """A store takes a strip of squares at a time, so as to write long pieces of rows."""
     (parts, read, written), side = turn, sweeper.target.vector
     strip = min(ceil_div(written.extent, side), _STRIP) if isinstance(root, Store) else 1
-    buffers = {part: sweeper.array(Space.PRIVATE, part.dtype, strip * side**2) for part in parts}
+    buffers = {
+        part: sweeper.memory.array(Space.PRIVATE, part.dtype, strip * side**2) for part in parts
+    }
     loads = sweeper.layouts.sweeps[root].loads
     accesses = foreseeable([*loads, root]) if isinstance(root, Store) else []
 
