@@ -54,7 +54,7 @@ EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
 # How many calls up the user's line is at the least, since looking at a frame takes 0.1 µs. The
 # nodes that have none are no work of their own, and most operations make several.
 _ORIGIN_DEPTHS = dict.fromkeys(set(Op) - {Op.BUFFER, Op.CONST, Op.VIEW, Op.AFTER, Op.PLACE}, 3)
-_ORIGIN_DEPTHS[Op.MATH] = 5
+_ORIGIN_DEPTHS[Op.MATH] = 6
 
 
 class Ramp(NamedTuple):
@@ -91,12 +91,8 @@ def targets(op: Op, src: tuple[Any, ...], arg: Any) -> tuple[Any, ...]:
 
 
 _interned: dict[tuple[Any, ...], weakref.ref[UOp]] = {}
-_serials = itertools.count()
-
-
-def next_serial() -> int:
-    """A number that tells what is made from now on from what exists already."""
-    return next(_serials)
+# Gives a number that tells what is made from now on from what exists already.
+next_serial = itertools.count().__next__
 
 
 def forget_shared() -> None:
@@ -134,7 +130,7 @@ class UOp:
     ) -> None:
         self.op, self.src, self.arg = op, src, arg
         self.shape, self.dtype, self.device = shape, dtype, device
-        self.serial = next(_serials)  # program order, which is also a topological order
+        self.serial = next_serial()  # program order, which is also a topological order
         self.origin = origin(depth) if (depth := _ORIGIN_DEPTHS.get(op)) else None
         self.buffer: Any = None
         self.recomputed = False  # it was computed inside some kernel, and would be again
@@ -168,7 +164,8 @@ class UOp:
         self._key = None
 
     def _detach(self) -> None:
-        self.unshare()
+        if self._key is not None:
+            self.unshare()
         for source in self.src:
             source.users.discard(self.reference)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,8 @@ from .tensor import Tensor
 
 _SCALARS = (bool, int, float, Symbol)
 _PREPARED = frozenset({Tensor, *_SCALARS})
-_OPERANDS = (*_PREPARED, np.ndarray, np.generic, list, tuple)
-
-
-def is_operand(value: Any) -> bool:
-    return isinstance(value, _OPERANDS)
+OPERANDS = (Tensor, *_SCALARS, np.ndarray, np.generic, list, tuple)
+_MATH, _POW = Op.MATH, Math.POW  # Python 3.11 takes long to find an enum's member
 
 
 def is_scalar(value: Any) -> bool:
@@ -57,20 +54,12 @@ def _kind(operand: Any) -> DType | type:
     return bool if isinstance(operand, bool) else float if isinstance(operand, float) else int
 
 
-def _source(operand: Any, dtype: DType, shape: Shape, device: Device) -> UOp:
-    if not isinstance(operand, Tensor):
-        return creation.scalar(operand, dtype, device)
-    value = operand._value()
-    if value.dtype != dtype:
-        value = UOp.shared(Op.MATH, (value,), Math.CAST, value.shape, dtype, device)
-    if value.shape and value.shape != shape:
-        value = value.viewed(View.of(value.shape).broadcast(shape), dtype)
-    return value
-
-
-def _setting(op: Math, operands: list[Any]) -> tuple[Shape, Device]:
+def _setting(op: Math, operands: Sequence[Any]) -> tuple[Shape, Device]:
     """The result's shape and device. Mostly the tensors agree on both, which is quick to see."""
-    found = {(x._view.shape, x.device) for x in operands if isinstance(x, Tensor)}
+    found = set()
+    for x in operands:
+        if isinstance(x, Tensor):
+            found.add((x._view.shape, x.device))
     if len(found) == 1:
         return found.pop()
     device = common_device(op.value, operands)
@@ -78,31 +67,49 @@ def _setting(op: Math, operands: list[Any]) -> tuple[Shape, Device]:
     return shapes.broadcast(op.value, *given), device
 
 
-def _record(op: Math, operands: list[Any], inputs: tuple[DType, ...], result: DType) -> Tensor:
+def _converted(value: UOp, dtype: DType, shape: Shape) -> UOp:
+    if value.dtype != dtype:
+        value = UOp.shared(Op.MATH, (value,), Math.CAST, value.shape, dtype, value.device)
+    return value.viewed(View.of(value.shape).broadcast(shape), dtype) if value.shape else value
+
+
+def _record(op: Math, operands: Sequence[Any], inputs: tuple[DType, ...], result: DType) -> Tensor:
+    """Most operations come this way, so it has plain loops: a comprehension costs a call."""
     shape, device = _setting(op, operands)
+    src = []
     with lock:
-        try:
-            src = tuple([_source(x, dtype, shape, device) for x, dtype in zip(operands, inputs)])
-        except OverflowError:
-            numbers = " or ".join(str(x) for x in operands if type(x) is int)
-            raise OverflowError(f"{op.value}: {numbers} does not fit in {inputs[-1]}") from None
-        return Tensor._computed(Op.MATH, src, op, shape, result, device)
+        for x, dtype in zip(operands, inputs):
+            if isinstance(x, Tensor):
+                value = x._value()
+                fits = value.dtype is dtype and value.shape == shape
+                src.append(value if fits else _converted(value, dtype, shape))
+            else:
+                try:
+                    src.append(creation.scalar(x, dtype, device))
+                except OverflowError:
+                    raise OverflowError(f"{op.value}: {x} does not fit in {dtype}") from None
+        return Tensor._computed(_MATH, tuple(src), op, shape, result, device)
 
 
-def apply(op: Math, *given: Any) -> Tensor:
-    operands = [*given]
-    if not _PREPARED.issuperset(map(type, given)):
-        device = common_device(op.value, given)
-        operands = [prepare(operand, device) for operand in given]
+def apply(op: Math, *operands: Any) -> Tensor:
+    if not _PREPARED.issuperset(map(type, operands)):
+        device = common_device(op.value, operands)
+        operands = tuple(prepare(operand, device) for operand in operands)
     if op in COMPARISONS:
         return _compare(op, *operands)
+    if op is _POW:
+        return _power(*operands)
     inputs, result = signature(op, *map(_kind, operands))
-    if op is Math.POW:
-        if result in dtypes.INTEGERS:
-            operands[1] = _integer_exponent(operands[1])
-        if not isinstance(operands[1], Tensor | Symbol) and (shortcut := _POWERS.get(operands[1])):
-            return shortcut(creation.asarray(operands[0], result, common_device("pow", operands)))
     return _record(op, operands, inputs, result)
+
+
+def _power(base: Any, exponent: Any) -> Tensor:
+    inputs, result = signature(Math.POW, _kind(base), _kind(exponent))
+    if result in dtypes.INTEGERS:
+        exponent = _integer_exponent(exponent)
+    if not isinstance(exponent, Tensor | Symbol) and (shortcut := _POWERS.get(exponent)):
+        return shortcut(creation.asarray(base, result, common_device("pow", [base])))
+    return _record(Math.POW, [base, exponent], inputs, result)
 
 
 def _integer_exponent(exponent: Any) -> Any:
@@ -170,8 +177,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tens
     x = x if device is None else x.to_device(device)
     if dtype == x.dtype:
         return x.copy() if copy else x
-    with lock:
-        return Tensor._computed(Op.MATH, (x._value(),), Math.CAST, x._view.shape, dtype, x.device)
+    return _record(Math.CAST, [x], (x.dtype,), dtype)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:

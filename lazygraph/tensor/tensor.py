@@ -78,7 +78,10 @@ class Tensor(Operators):
     @staticmethod
     def _of(state: UOp) -> Tensor:
         """A tensor with a new storage."""
-        return Tensor._make(Storage(state), View.of(state.shape), state.dtype, state.device)
+        tensor = object.__new__(Tensor)
+        tensor._storage, tensor._view, tensor._packing = Storage(state), View.of(state.shape), None
+        tensor.dtype, tensor.device = state.dtype, state.device
+        return tensor
 
     @staticmethod
     def _computed(
@@ -107,8 +110,9 @@ class Tensor(Operators):
         return state.viewed(self._view, self.dtype)
 
     def _apply(self, op: Math, *operands: Any) -> Any:
-        if not all(map(elementwise.is_operand, operands)):
-            return NotImplemented
+        for operand in operands:
+            if not isinstance(operand, elementwise.OPERANDS):
+                return NotImplemented
         return elementwise.apply(op, *operands)
 
     __hash__ = object.__hash__
