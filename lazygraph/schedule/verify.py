@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import CompilerError
 from ..ir.region import Region
 from ..ir.uop import Op
-from .graph import Graph, Role
+from .graph import Graph, Role, replacements
 from .steps import Steps
 
 if TYPE_CHECKING:
@@ -114,9 +114,11 @@ class _Verifier:
     def check_held(self) -> None:
         """Data that exists before the run, or is needed after it, is not in the arena."""
         latest = {slot: number for number, slot in sorted(self.made.slot_of.items())}
+        # A write can be the last word on a buffer with no state after it, if nothing holds that.
+        replaced = replacements(self.graph)
         for number, slot in self.made.slot_of.items():
-            node = self.graph[number]
-            held = node.op is Op.BUFFER or (node.role is not Role.INNER and latest[slot] == number)
+            node, is_final = self.graph[number], latest[slot] == number and number not in replaced
+            held = node.op is Op.BUFFER or (node.role is not Role.INNER and is_final)
             if held and self.made.slots[slot].offset is not None:
                 raise CompilerError(f"buffer {slot} outlives the run, but is in the arena")
 

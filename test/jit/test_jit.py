@@ -350,3 +350,16 @@ def test_a_raw_store_from_before_the_call_raises():
     with pytest.raises(lg.TraceError, match="inside the function"):
         lg.jit(lambda: lg.Tensor(after))()
     assert x.item() == 1
+
+
+def test_capturing_a_tensor_settles_a_write_from_it_whose_target_was_written_again_and_dropped():
+    @lg.kernel
+    def take_first(total, parts, x):
+        total[0] += parts[0] + x[0]
+        parts[0] = 0
+
+    x, total, parts = lg.asarray([3]), lg.asarray([0]), lg.empty(2, int)
+    parts[:1] = x
+    take_first(total, parts, x)
+    del parts
+    assert lg.jit(lambda: x + 1)().item() == 4 and total.item() == 6
