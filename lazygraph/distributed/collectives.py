@@ -57,20 +57,24 @@ def _checked(name: str, root: int) -> int:
     return operator.index(root)
 
 
+def _on_host(x: lg.Tensor) -> lg.Tensor:
+    """A copy for MPI to overwrite."""
+    return lg.asarray(x, device="cpu", copy=True)
+
+
 def _at_root(g: lg.Tensor, result: lg.Tensor, x: lg.Tensor, root: int) -> tuple[Any, None]:
     return lg.where(rank() == root, all_reduce(g), 0), None
 
 
 @lg.custom_gradient(_at_root)
 def _spread(x: lg.Tensor, root: int) -> lg.Tensor:
-    return exchange(Kind.BROADCAST, lg.asarray(x, device="cpu", copy=True), root).to_device(
-        x.device
-    )
+    data = _on_host(x) if rank() == root else lg.empty_like(x, device="cpu")
+    return exchange(Kind.BROADCAST, data, root).to_device(x.device)
 
 
 @lg.custom_gradient(lambda g, *_: all_reduce(g))
 def _summed(x: lg.Tensor) -> lg.Tensor:
-    return exchange(Kind.ALL_REDUCE, lg.asarray(x, device="cpu", copy=True)).to_device(x.device)
+    return exchange(Kind.ALL_REDUCE, _on_host(x)).to_device(x.device)
 
 
 @lg.custom_gradient(lambda g, *_: all_reduce(g)[rank()])

@@ -4,7 +4,8 @@ Each one also advances the counter `_turn`. So every schedule has them in progra
 evaluating one evaluates all before it, even those whose results this rank has dropped.
 
 Ranks compare what they are about to do before they do it, and exiting counts as a collective. So
-ranks that disagree end the job with a message, where MPI would hang or give wrong data.
+ranks that disagree end the job with a message, where MPI would hang or give wrong data. They
+also say whether an index out of range has spoilt their data, since that spoils everyone's result.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import time
 import traceback
 import zlib
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -27,6 +28,10 @@ from lazygraph import lang
 from ..ir import dtypes, integers
 from ..ir.symbol import wrap
 from ..ir.view import View, capacity
+from ..lang.builder import builder
+from ..lang.program import Native
+from ..runtime.faults import Message, Relay
+from ..tensor.core.evaluate import evaluate
 from ..tensor.core.storage import tracing
 from ..tensor.tracing.recording import Rule
 from ..tensor.tracing.untraced import untraced
@@ -70,8 +75,13 @@ class _Request(NamedTuple):
         return f"calls {kind.name.lower()} on {self.span} of {_DTYPES[self.dtype]}{source}"
 
 
+class _Result(NamedTuple):
+    data: bytes
+    fault: Message | None
+
+
 _WORDS = len(_Request._fields)
-_HEADER = struct.Struct(f"<{1 + _WORDS}q")  # the turn, then the request
+_HEADER = struct.Struct(f"<{1 + _WORDS}q")  # the turn, then the request; a byte follows for a fault
 _SOURCE = """
 define void @body(i64 %task, i64 %function, ptr %turn, ptr %data, i64 %nbytes, {request}) {{
   %host = inttoptr i64 %function to ptr
@@ -84,19 +94,29 @@ with untraced():
     _turn = lg.asarray(_done, device="cpu", copy=False)
 # A read on the host inside `grad` runs a copy of the graph, counter and all, perhaps on one rank
 # only. These are the results of the collectives that have so run ahead of their turn.
-_early: dict[int, bytes] = {}
+_early: dict[int, _Result] = {}
 
 
-def _meet(turn: int, request: _Request) -> None:
-    """Wait until every rank has come to this request. MPI's own waiting would never sleep."""
+def _meet(turn: int, request: _Request, fault: Message | None = None) -> Message | None:
+    """Wait until every rank has come to this request. Gives the first of their faults."""
     own = _HEADER.pack(turn, *request)
-    everyones = bytearray(len(own) * size())
-    arrival, began = world.Iallgather(own, everyones), time.monotonic()
+    arrived = np.empty((size(), len(own) + 1), np.uint8)
+    _wait_for(world.Iallgather(sent := own + bytes([bool(fault)]), arrived))
+    if arrived.tobytes() == sent * size() and not fault:
+        return None
+    if (headers := arrived[:, :-1].tobytes()) != own * size():
+        abort(_disagreement(list(_HEADER.iter_unpack(headers))))
+    source = int(arrived[:, -1].argmax())
+    text, error = world.bcast(fault and (str(fault), fault.error), source)
+    return fault or Message.of(f"on rank {source}, {text}", error)
+
+
+def _wait_for(arrival: Any) -> None:
+    """MPI's own waiting would never sleep."""
+    began = time.monotonic()
     while not arrival.Test():
         if (waited := time.monotonic() - began) > _SPIN:
             time.sleep(min(waited / 16, _LONGEST_NAP))
-    if everyones != own * size():
-        abort(_disagreement(list(_HEADER.iter_unpack(everyones))))
 
 
 def _disagreement(headers: list[tuple[int, ...]]) -> str:
@@ -118,15 +138,19 @@ def _communicate(memory: Any, request: _Request) -> None:
         world.Allgatherv(MPI.IN_PLACE, (memory, places, _MOVED[dtype.itemsize]))
 
 
-def _take_turn(counter: Any, memory: Any, request: _Request) -> None:
+def _take_turn(
+    counter: Any, memory: Any, request: _Request, fault: Message | None
+) -> Message | None:
+    """Exchange the data in `memory`, and its fault, for the result and the result's fault."""
     turn, counter[0] = counter[0], counter[0] + 1
     if turn in _early:
-        memory[:] = _early[turn] if turn >= _done[0] else _early.pop(turn)
-        return
-    _meet(turn, request)
+        memory[:], fault = _early[turn] if turn >= _done[0] else _early.pop(turn)
+        return fault
+    fault = _meet(turn, request, fault)
     _communicate(memory, request)
     if turn >= _done[0]:
-        _early[turn] = bytes(memory)
+        _early[turn] = _Result(bytes(memory), fault)
+    return fault
 
 
 def _fail() -> None:
@@ -138,7 +162,8 @@ def _fail() -> None:
 def _host_call(counter: Any, address: int, nbytes: int, *words: int) -> None:
     """Runs in the middle of a table, on whichever of the pool's threads takes the task."""
     try:
-        _take_turn(counter, MPI.buffer.fromaddress(address, nbytes), _Request(*words))
+        relay, memory = Relay.current, MPI.buffer.fromaddress(address, nbytes)
+        relay.finish(_take_turn(counter, memory, _Request(*words), relay.outgoing()))
     except BaseException:
         _fail()
 
@@ -165,6 +190,7 @@ def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
         function = ctypes.cast(_host_call, ctypes.c_void_p).value
         words = capacity(whole) * x.dtype.itemsize, *request
         lang.native(function, turn, data, *words, reads=[data], writes=[turn, data], llvm=_SOURCE)
+        cast(Native, builder().native).is_collective = True
 
     call.__name__ = name
     lg.kernel(call)(_turn, x._with(View.of((capacity(whole),))), request)
@@ -176,8 +202,11 @@ def exchange(kind: Kind, x: lg.Tensor, root: int = 0) -> lg.Tensor:
 
 
 def _catch_up(kind: Kind) -> None:
-    _turn.realize()
+    evaluate([_turn._storage.use().state])
     _meet(_done.item(), _Request(kind))
+    # This raises the fault of a result that was never read. Before the meeting it would have kept
+    # this rank away, while those that had read theirs waited.
+    _turn.realize()
 
 
 def barrier() -> None:

@@ -98,6 +98,7 @@ class Native(Program):
     declared: list[Footprint]
     threads: int
     scratch: int  # bytes
+    is_collective: bool = False  # it exchanges data with other processes, and faults with the data
 
     @property
     def scalars(self) -> tuple[Int, ...]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from ..ir import integers
 from ..ir.integers import Expr, Int
+from ..lang.program import Native
 from ..lang.work import measure
 from ..schedule import Schedule
 from ..settings import settings
@@ -36,6 +37,7 @@ class _Table:
     sources: np.ndarray  # the frame's word that each word starts from
     addends: np.ndarray
     checks: list[Check]
+    collectives: list[int]  # among its steps
 
 
 class _Transfer(NamedTuple):
@@ -79,7 +81,7 @@ class Executable:
         self._demands = [Demand() for _ in self.fresh]
         self._is_asynchronous = any(slot.device.is_asynchronous for _, slot in slots)
         # One native call that leaves nothing to note cannot be torn by Ctrl-C.
-        is_plain = [isinstance(part, _Table) and not part.checks for part in self._parts]
+        is_plain = [isinstance(x, _Table) and not (x.checks or x.collectives) for x in self._parts]
         self._is_atomic = is_plain == [True] and not self._is_asynchronous
 
     def _divide(self, order: Sequence[int]) -> Iterator[_Table | _Transfer | _Poison]:
@@ -100,7 +102,25 @@ class Executable:
 
         for device, group in groupby(work, device_of):
             items: list[Any] = list(group)
-            yield from items if device is None else [self._table(device, items)]
+            if device is None:
+                yield from items
+            else:
+                yield from (self._table(device, run) for run in self._cut_at_collectives(items))
+
+    def _is_collective(self, number: int) -> bool:
+        program = self.schedule.steps[number].program
+        return isinstance(program, Native) and program.is_collective
+
+    def _cut_at_collectives(self, steps: list[int]) -> Iterator[list[int]]:
+        """A collective must know which rows have failed, and a table tells only when it ends."""
+        start, can_fail = 0, False
+        for at, number in enumerate(steps):
+            if can_fail and self._is_collective(number):
+                yield steps[start:at]
+                start, can_fail = at, False
+            program = self.schedule.steps[number].program
+            can_fail |= program is not None and program.can_fail
+        yield steps[start:]
 
     def _place(self, slot: int) -> tuple[Any, int]:
         """The owner of the buffer that a slot lies in, which is itself or a device, and where."""
@@ -135,7 +155,8 @@ class Executable:
                 words.append((self._word[owner], start + offset))
             words += map(self._integer, step.scalars)
         sources, addends = np.array(words, np.int64).T.copy()
-        return _Table(device, steps, kernels, sources, addends, checks)
+        collectives = list(filter(self._is_collective, steps))
+        return _Table(device, steps, kernels, sources, addends, checks, collectives)
 
     def frame(self, given: Given) -> Frame:
         """A frame that has these slots' buffers already, so that runs need not give them."""
@@ -163,7 +184,7 @@ class Executable:
         for value, word in self._integers.items():
             words[word] = integers.evaluate(value, values)
 
-        outcomes = []
+        outcomes: list[faults.Outcome] = []
         buffers: dict[Any, Buffer] = {}  # by owner; most runs never need them
         for part in self._parts:
             if not isinstance(part, _Table):
@@ -172,12 +193,18 @@ class Executable:
                 continue
             table = frame.array[part.sources]
             table += part.addends
+            if part.collectives:
+                statuses = frame.statuses | {slot: buffer.status for slot, buffer in given}
+                relay = faults.Relay(self.schedule, part.collectives, outcomes, statuses)
+                faults.Relay.current = relay
             if profile.active:
                 found = self._timed(part, table)
             else:
                 found = part.device.run(part.kernels, table, part.checks)
             if found:
                 outcomes.append(faults.Outcome(part.steps, found))
+            if part.collectives and relay.received:
+                outcomes.append(faults.Outcome((), [], relay.received))
         del made[len(self.fresh) :]
         if outcomes or self._is_asynchronous or faults.log or faults.alive:
             self._note(outcomes, frame, given, made)

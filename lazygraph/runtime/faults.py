@@ -7,6 +7,9 @@ error has been raised anywhere.
 
 A device may report its error words after the run has returned. That run and those after it then
 wait in a log, from which marks are spread in order.
+
+A collective sends data to other processes in the middle of a run, before anything is marked. It
+asks a `Relay` whether that data is spoilt, and tells it when what arrives is.
 """
 
 from __future__ import annotations
@@ -15,8 +18,9 @@ import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple
 
 from ..lang.instructions import Check, flatten
 from ..schedule import Schedule
@@ -24,12 +28,19 @@ from ..schedule.steps import Step
 from .device import Buffer, Failures, Fault, Later, Status
 
 
-class _Message(str):
+class Message(str):
     """Every mark that comes from one failure shares this."""
 
     was_raised = False
     error: type[Exception] = IndexError
     __eq__, __hash__ = object.__eq__, object.__hash__  # two failures may have the same text
+
+    @staticmethod
+    def of(text: str, error: type[Exception] = IndexError) -> Message:
+        message = Message(text)
+        message.error = error
+        alive.add(weakref.ref(message, alive.discard))
+        return message
 
 
 class Outcome(NamedTuple):
@@ -37,6 +48,7 @@ class Outcome(NamedTuple):
 
     steps: Sequence[int]  # of its rows
     failures: Failures
+    received: Mapping[int, Message] = MappingProxyType({})  # from other processes, by step
 
 
 class _Run(NamedTuple):
@@ -47,7 +59,7 @@ class _Run(NamedTuple):
 
 
 # While both of these are empty, no buffer is marked or about to be.
-alive: set[weakref.ref[_Message]] = set()
+alive: set[weakref.ref[Message]] = set()
 log: deque[_Run] = deque()
 _numbers = itertools.count(1)
 
@@ -78,7 +90,7 @@ def record(
     log.append(_Run(number := next(_numbers), schedule, outcomes, statuses))
     for slot in written:
         statuses[slot].writer = number
-    while log and all(x.is_ready for _, x in log[0].outcomes if isinstance(x, Later)):
+    while log and all(x.is_ready for _, x, _ in log[0].outcomes if isinstance(x, Later)):
         _settle_oldest()
 
 
@@ -91,45 +103,83 @@ os.register_at_fork(before=settle)  # a child cannot ask the device
 
 
 def _settle_oldest() -> None:
-    run, failed = log[0], set()
-    for steps, failures in run.outcomes:
-        rows = failures.result() if isinstance(failures, Later) else failures
-        failed |= {steps[row] for row in rows}
-    if failed or alive:
-        _spread(run.schedule, failed, run.statuses)
+    run = log[0]
+    marks = _spread(run.schedule, run.schedule.steps, run.outcomes, run.statuses)
+    for index in marks.keys() & run.statuses.keys():
+        run.statuses[index].fault = marks[index]
     log.popleft()
 
 
-def _message(step: Step) -> _Message:
+def _message(step: Step) -> Message:
     for check in flatten(step.program.body if step.program else []):
         if isinstance(check, Check) and check.refusal:
-            message = _Message(check.refusal)
-            message.error = ValueError
-            return message
-    return _Message(f"an index is out of range in kernel {step.name}")
+            return Message.of(check.refusal, ValueError)
+    return Message.of(f"an index is out of range in kernel {step.name}")
 
 
-def _spread(schedule: Schedule, failed: set[int], statuses: dict[int, Status]) -> None:
-    """Mark what a run computed from its failed steps or from marked buffers, and nothing else."""
+def _spread(
+    schedule: Schedule, steps: list[Step], outcomes: list[Outcome], statuses: dict[int, Status]
+) -> dict[int, Fault | None]:
+    """The slots' marks once a schedule's first steps have run. Those left out have none."""
+    failed: set[int] = set()
+    received: dict[int, Message] = {}
+    for outcome in outcomes:
+        rows = outcome.failures
+        failed |= {outcome.steps[x] for x in (rows.result() if isinstance(rows, Later) else rows)}
+        received |= outcome.received
+    if not failed and not alive:
+        return {}
     marks = {slot: _current(status) for slot, status in statuses.items() if status.fault}
-    if not failed and not marks:
-        return
-    for number, step in enumerate(schedule.steps):
-        own = None
-        if number in failed:
-            own = _message(step)
-            alive.add(weakref.ref(own, alive.discard))
+    if not failed and not marks and not received:
+        return {}
+    for number, step in enumerate(steps):
+        own = _message(step) if number in failed else None
         reads = {access.slot for access in step.accesses if not access.writes}
         for index, region, _ in (access for access in step.accesses if access.writes):
             slot, old = schedule.slots[index], marks.get(index)
-            inherited = next(
-                (mark.message for n in reads - {index} if (mark := marks.get(n))), None
-            )
+            inherited = _first_message(marks, reads - {index}) or received.get(number)
             if message := inherited or own:
                 is_skipped_write = not inherited and step.is_custom and not slot.is_blank
                 lasting = slot.given is None and not is_skipped_write
                 marks[index] = old if old and old.lasting else Fault(message, lasting)
             elif index not in reads and step.overwrites(region, slot):
                 marks[index] = None
-    for index in marks.keys() & statuses.keys():
-        statuses[index].fault = marks[index]
+    return marks
+
+
+def _first_message(marks: Mapping[int, Any], slots: Iterable[int]) -> Message | None:
+    return next((mark.message for slot in slots if (mark := marks.get(slot))), None)
+
+
+class Relay:
+    """Serves the collectives of the table that is running, each in its turn.
+
+    `outcomes` are those of the run's earlier tables. No row of this one can fail before a
+    collective, so they and the faults received since are all that there is to know.
+    """
+
+    current: ClassVar[Relay]
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        collectives: Sequence[int],
+        outcomes: list[Outcome],
+        statuses: dict[int, Status],
+    ) -> None:
+        settle()  # earlier runs may have spoilt this one's inputs
+        self.received: dict[int, Message] = {}
+        self._schedule, self._statuses, self._waiting = schedule, statuses, deque(collectives)
+        self._outcomes = [*outcomes, Outcome((), [], self.received)]
+
+    def outgoing(self) -> Message | None:
+        """What has spoilt the data of the collective whose turn it is, if anything has."""
+        steps, number = self._schedule.steps, self._waiting[0]
+        marks = _spread(self._schedule, steps[:number], self._outcomes, self._statuses)
+        return _first_message(marks, (x.slot for x in steps[number].accesses if not x.writes))
+
+    def finish(self, incoming: Message | None) -> None:
+        """End that collective's turn, with what has spoilt its result."""
+        number = self._waiting.popleft()
+        if incoming:
+            self.received[number] = incoming

@@ -1,6 +1,7 @@
 """Every rank can make every rank's data, so NumPy says what each collective must give."""
 
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -162,6 +163,42 @@ def check_the_plan():
         for accesses in (plan.kernels[first].reads, plan.kernels[first].writes):
             assert any(access.overlaps(results[0]) for access in accesses)
             assert not any(access.overlaps(x) for access in accesses)
+
+
+def check_a_fault_reaches_every_result_that_depends_on_it():
+    everyones, x = data(4)
+    good, bad = lg.asarray([0]), lg.asarray([9 * (RANK == 1)])
+
+    def program(at):
+        picked = x[at]
+        from_one = broadcast(picked, 1)
+        # The last has come to its root within the same table.
+        spoilt = all_reduce(picked), all_gather(picked) + 1, from_one, broadcast(from_one, 0)
+        return spoilt, broadcast(picked, 0), all_reduce(x)
+
+    step = lg.jit(program)
+    for run in (program, step, step):
+        spoilt, from_zero, unrelated = run(bad)
+        same(unrelated, everyones.sum(0))
+        same(from_zero, everyones[0, :1])
+        for result in spoilt:
+            with pytest.raises(IndexError, match="out of range" if RANK == 1 else "on rank 1"):
+                result.numpy()
+        distributed.barrier()
+        same(run(good)[0][0], everyones.sum(0)[:1])
+
+
+def check_a_fault_from_an_earlier_run_that_only_one_rank_reads():
+    everyones, x = data(4)
+    power = lg.asarray([2]) ** lg.asarray([-1 if RANK == 1 else 1])
+    with pytest.raises(ValueError) if RANK == 1 else nullcontext():
+        power.realize()
+    total = all_reduce(power)
+    with pytest.raises(ValueError, match="negative power"):
+        total.numpy() if RANK == 1 else distributed.barrier()
+    if RANK == 1:
+        distributed.barrier()
+    same(all_reduce(x), everyones.sum(0))
 
 
 def check_errors():
