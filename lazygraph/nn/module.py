@@ -11,7 +11,7 @@ import lazygraph as lg
 from ..ir import dtypes
 from ..runtime.device import Device
 from ..tensor.core.writing import writable
-from ..tensor.jit import Watched
+from ..tensor.jit.watching import Switch, Watched
 
 
 class IncompatibleKeys(NamedTuple):
@@ -46,7 +46,7 @@ class Module(Watched):
     `jit` sees writes to them, and the rebinding of any attribute.
     """
 
-    training = True
+    training = Switch(default=True)
     _buffers: Mapping[str, bool] = {}  # whether each belongs in the state dict
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

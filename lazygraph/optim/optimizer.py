@@ -14,7 +14,7 @@ from ..lang.values import Tile
 from ..nn.common import wide
 from ..nn.module import Module, fitting
 from ..tensor.core.writing import writable
-from ..tensor.jit import Watched
+from ..tensor.jit.watching import Watched
 
 
 def named_tensors(

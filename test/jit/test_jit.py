@@ -363,3 +363,39 @@ def test_capturing_a_tensor_settles_a_write_from_it_whose_target_was_written_aga
     take_first(total, parts, x)
     del parts
     assert lg.jit(lambda: x + 1)().item() == 4 and total.item() == 6
+
+
+class Moody(nn.Module):
+    def forward(self, x):
+        return x + 1 if self.training else x - 1
+
+
+def test_each_mode_keeps_its_capture():
+    model, bystander, x = nn.Sequential(Moody(), Moody()), Moody(), lg.asarray(0)
+    forward = lg.jit(model)
+    for _ in range(3):
+        for first, second, expected in [(True, True, 2), (False, False, -2), (True, False, 0)]:
+            model.train(first)[1].training = second
+            bystander.train(not bystander.training)
+            assert forward(x).item() == expected
+    assert forward.captures == 3
+
+
+def test_a_replay_leaves_the_mode_that_the_function_would():
+    model, x = Moody(), lg.asarray(0)
+    train, evaluate = (lg.jit(lambda x, mode=mode: model.train(mode)(x)) for mode in (True, False))
+    for _ in range(3):
+        for step, expected in [(train, 1), (evaluate, -1), (evaluate, -1), (train, 1)]:
+            assert step(x).item() == expected and model.training == (step is train)
+    assert (train.captures, evaluate.captures) == (2, 2)
+
+
+def test_the_first_call_in_each_mode_may_create_state():
+    model, made = Moody(), {}
+
+    @lg.jit
+    def step(x):
+        return made.setdefault(model.training, x * 0).assign(model(made[model.training])) + 0
+
+    found = [step(lg.asarray(0)).item() for mode in [True, False] * 3 if model.train(mode)]
+    assert found == [1, -1, 2, -2, 3, -3]

@@ -12,6 +12,7 @@ from ...ir.uop import Op, UOp, next_serial
 from .evaluate import evaluate, readers
 
 if TYPE_CHECKING:
+    from ..jit.watching import SwitchUse
     from ..tracing.recording import Recording
 
 
@@ -27,6 +28,7 @@ class Trace:
         # with its message, and checks that do not raise.
         self.margins: dict[Int, str] = {}
         self.checks: list[Callable[[Mapping[Variable, int]], None]] = []
+        self.switches: dict[tuple[int, str], SwitchUse] = {}  # by their owner's id, and name
 
     def enter(self, storage: Storage) -> None:
         if storage not in self.initial:

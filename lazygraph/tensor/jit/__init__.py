@@ -8,7 +8,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from ...errors import TraceError
 from ...settings import settings
@@ -17,27 +17,17 @@ from ..core.storage import tracing
 from ..tracing import trees
 from .arguments import KEY_PARTS, Arguments, flatten, unflatten, uploaded
 from .capture import Capture, capture
-from .names import Names, is_rebound
+from .names import Names
+from .watching import Switch, Watched
 
 _MAX_KEYS = 64
-_MAX_PER_KEY = 8  # These differ in which arguments are also captured.
+_MAX_PER_KEY = 8  # These differ in which arguments are also captured, or in their switches.
 _WARN_AFTER = 16  # captures with hardly a replay between them
 
 
-class Watched:
-    """An object whose attributes `jit` sees change. One counter guards them all."""
-
-    version: ClassVar[int] = 0
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A new attribute is no rebinding, or else making any object would discard every capture.
-        if is_rebound(getattr(self, name, value), value):
-            Watched.version += 1
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        Watched.version += 1
-        super().__delattr__(name)
+def _changes() -> int:
+    """Grows whenever a layer is changed, after which a function may create state once more."""
+    return Watched.version + Switch.flips
 
 
 class Jitted:
@@ -47,7 +37,7 @@ class Jitted:
         self._name = getattr(function, "__name__", type(function).__name__)
         self._captures: dict[tuple[Any, ...], list[Capture]] = {}
         self._version, self._choose = Watched.version, ordering.choose
-        # The keys whose last call let a tensor escape, each with `Watched.version` after it.
+        # The keys whose last call let a tensor escape, each with `_changes()` after that call.
         self._escapes: dict[tuple[Any, ...], int] = {}
         self._methods: dict[int, _Method] = {}  # by the identity of their instance
         self._churn, self._cause, self._has_warned = 0, "", False
@@ -95,20 +85,20 @@ class Jitted:
             self._choose, self._churn = ordering.choose, 0
 
     def _capture(self, arguments: Arguments) -> Any:
-        key = arguments.key
+        key, changes = arguments.key, _changes()
         self._warn_if_frequent(key)
         self.captures += 1
         result, made = capture(self._function, arguments)
         if made is not None:
             self._escapes.pop(key, None)
             self._captures[key] = [made, *self._captures.get(key, [])][:_MAX_PER_KEY]
-        elif self._escapes.get(key) == self._version:  # only a first call may create state
+        elif self._escapes.get(key) == changes:  # only a first call may create state
             raise TraceError(
                 f"jit: {self._name} keeps a tensor that it computed, as in `self.h = step(self.h)`,"
                 " which a replay cannot repeat; write in place: `self.h.assign(step(self.h))`"
             )
         else:
-            self._escapes[key] = Watched.version
+            self._escapes[key] = _changes()
         for table in (self._captures, self._escapes):
             if len(table) > _MAX_KEYS:
                 del table[next(iter(table))]

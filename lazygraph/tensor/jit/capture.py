@@ -26,6 +26,7 @@ from ..core.storage import Argument, Storage, Trace, captured_moves, tracing
 from ..tensor import Tensor
 from ..tracing import trees
 from .arguments import Arguments, Outline, fill, flatten, unflatten
+from .watching import Switches
 
 _value_of = operator.attrgetter("value")
 
@@ -173,6 +174,7 @@ class Capture:
 
         self._traced, self._variables = traced.variables, dict(evaluation.variables)
         self._margins, self._checks = trace.margins, trace.checks
+        self._switches = Switches(trace.switches.values()) if trace.switches else None
         self._structure, self._results = traced.structure, traced.results
         made = {evaluation.kept[slot]: at for at, slot in enumerate(executable.fresh)}
         states = [storage.state for storage in traced.outputs]
@@ -187,7 +189,7 @@ class Capture:
         for storage, alias in zip(arguments.storages, self._aliases):
             if (storage if storage in self._reached else None) is not alias:
                 return False
-        return True
+        return self._switches is None or self._switches.match()
 
     def replay(self, arguments: Arguments) -> Any:
         """Every call comes this way, so it has plain loops: a comprehension costs a call."""
@@ -204,6 +206,8 @@ class Capture:
         for slot, at in self._argument_slots:
             given.append((slot, storages[at].state.buffer))
         buffers = self._executable.run(given, values, self._frame)
+        if self._switches is not None:
+            self._switches.leave()
 
         rename = None if self._is_static else _renamer(self._traced, arguments)
         storages = storages + self._captured
