@@ -1,7 +1,9 @@
 """A lazy tensor compiler. This module is its namespace, with NumPy's names."""
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING
 
+from . import elsewhere
 from .errors import DeviceError, KernelError, StaleError, TraceError
 from .ir.dtypes import (
     bfloat16,
@@ -24,6 +26,18 @@ from .runtime.devices import best_device, get_device
 from .runtime.profile import profile
 from .settings import configure
 from .tensor import Tensor
+from .tensor.assembling import (
+    append,
+    array,
+    array_split,
+    atleast_1d,
+    atleast_2d,
+    column_stack,
+    copy,
+    hstack,
+    ravel,
+    vstack,
+)
 from .tensor.core.host import realize
 from .tensor.core.plan import plan
 from .tensor.creation import (
@@ -86,6 +100,7 @@ from .tensor.elementwise import (
     maximum,
     minimum,
     multiply,
+    nan_to_num,
     negative,
     not_equal,
     positive,
@@ -129,6 +144,7 @@ from .tensor.manipulation import (
     triu,
     unstack,
 )
+from .tensor.matrices import cross, diag, dot, fill_diagonal, identity, inner, trace, vdot
 from .tensor.namespace import __array_namespace_info__, can_cast, finfo, iinfo, isdtype
 from .tensor.padding import pad, roll, tile
 from .tensor.quantized import QuantizedTensor, quantize
@@ -152,18 +168,30 @@ from .tensor.real_functions import (
 from .tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
 from .tensor.saving import load, save
 from .tensor.scan import scan
-from .tensor.searching import count_nonzero, nonzero, searchsorted
-from .tensor.sets import isin, unique_all, unique_counts, unique_inverse, unique_values
+from .tensor.searching import argwhere, count_nonzero, flatnonzero, nonzero, searchsorted
+from .tensor.sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
 from .tensor.sorting import argsort, sort, top_k
+from .tensor.statistics import allclose, array_equal, average, bincount, isclose, median
 from .transforms import checkpoint, grad, value_and_grad, vmap
 
 __version__ = "0.3.0"
 __array_api_version__ = "2025.12"
 newaxis = None
+# NumPy's other spellings
+absolute, amax, amin, mod, power = abs, max, min, remainder, pow
+arccos, arcsin, arctan, arctan2 = acos, asin, atan, atan2
+arccosh, arcsinh, arctanh = acosh, asinh, atanh
+concatenate, transpose = concat, permute_dims
 # Pickles name these, and must outlast the files that define them.
 asarray.__module__ = pack.__module__ = QuantizedTensor.from_blocks.__module__ = __name__
 
-from . import random  # noqa: E402  (it is written on the names above)
+from . import linalg, random  # noqa: E402  (they are written on the names above)
+
+if not TYPE_CHECKING:  # or any name would pass the check
+
+    def __getattr__(name):
+        raise elsewhere.missing(__name__, name)
+
 
 __all__ = [
     "DeviceError",
@@ -175,15 +203,31 @@ __all__ = [
     "UOp",
     "__array_namespace_info__",
     "abs",
+    "absolute",
     "acos",
     "acosh",
     "add",
     "all",
+    "allclose",
+    "amax",
+    "amin",
     "any",
+    "append",
     "arange",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctan2",
+    "arctanh",
     "argmax",
     "argmin",
     "argsort",
+    "argwhere",
+    "array",
+    "array_equal",
+    "array_split",
     "asarray",
     "asin",
     "asinh",
@@ -191,9 +235,13 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "atleast_1d",
+    "atleast_2d",
     "autotune",
+    "average",
     "best_device",
     "bfloat16",
+    "bincount",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -208,21 +256,27 @@ __all__ = [
     "ceil",
     "checkpoint",
     "clip",
+    "column_stack",
     "concat",
+    "concatenate",
     "configure",
     "conj",
+    "copy",
     "copysign",
     "cos",
     "cosh",
     "count_nonzero",
+    "cross",
     "cumprod",
     "cumsum",
     "cumulative_prod",
     "cumulative_sum",
     "custom_gradient",
+    "diag",
     "diagonal",
     "diff",
     "divide",
+    "dot",
     "e",
     "einsum",
     "empty",
@@ -234,7 +288,9 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fill_diagonal",
     "finfo",
+    "flatnonzero",
     "flip",
     "float16",
     "float32",
@@ -248,14 +304,18 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hstack",
     "hypot",
+    "identity",
     "iinfo",
     "imag",
     "inf",
+    "inner",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isclose",
     "isdtype",
     "isfinite",
     "isin",
@@ -265,6 +325,7 @@ __all__ = [
     "kernel",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "load",
     "log",
@@ -281,12 +342,15 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "median",
     "meshgrid",
     "min",
     "minimum",
+    "mod",
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
     "nextafter",
@@ -302,10 +366,12 @@ __all__ = [
     "plan",
     "positive",
     "pow",
+    "power",
     "prod",
     "profile",
     "quantize",
     "random",
+    "ravel",
     "real",
     "realize",
     "reciprocal",
@@ -341,6 +407,8 @@ __all__ = [
     "tensordot",
     "tile",
     "top_k",
+    "trace",
+    "transpose",
     "tril",
     "triu",
     "trunc",
@@ -348,6 +416,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique",
     "unique_all",
     "unique_counts",
     "unique_inverse",
@@ -356,8 +425,10 @@ __all__ = [
     "value_and_grad",
     "var",
     "variable",
+    "vdot",
     "vecdot",
     "vmap",
+    "vstack",
     "where",
     "zeros",
     "zeros_like",

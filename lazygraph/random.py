@@ -6,10 +6,12 @@ tensor that each draw advances in place, so draws stay fresh under `jit`.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -18,10 +20,11 @@ import lazygraph as lg
 from .transforms.vmap import shared_by_examples
 
 __all__ = [
-    "bernoulli", "bits", "categorical", "exponential", "get_state", "gumbel", "normal",
-    "permutation", "randint", "seed", "set_state", "uniform",
+    "bernoulli", "bits", "categorical", "choice", "exponential", "get_state", "gumbel", "normal",
+    "permutation", "rand", "randint", "randn", "seed", "set_state", "uniform",
 ]  # fmt: skip
 
+Given = ParamSpec("Given")
 _GAMMA = 0x9E3779B97F4A7C15
 _states: dict[Any, lg.Tensor] = {}
 _seed = [int.from_bytes(os.urandom(8))]
@@ -93,6 +96,31 @@ def _real(name: str, dtype: Any) -> tuple[Any, int]:
     return dtype, digits[dtype]
 
 
+def _shape_first(draw: Callable[Given, lg.Tensor]) -> Callable[Given, lg.Tensor]:
+    """Refuse NumPy's order of arguments, in which `uniform(0, 1, 100)` would quietly be empty."""
+
+    @functools.wraps(draw)
+    def checked(*args: Given.args, **kwargs: Given.kwargs) -> lg.Tensor:
+        is_no_size = len(args) > 1 and isinstance(args[0], int | float) and args[0] <= 0
+        if is_no_size or "size" in kwargs or any(isinstance(x, tuple) for x in args[1:]):
+            name = draw.__name__
+            raise TypeError(f"{name}: the shape comes first, as in lg.random.{name}((2, 3), ...)")
+        return draw(*args, **kwargs)
+
+    return checked
+
+
+def rand(*shape: int, device: Any = None) -> lg.Tensor:
+    """`uniform`, with the sizes spread out."""
+    return uniform(shape, device=device)
+
+
+def randn(*shape: int, device: Any = None) -> lg.Tensor:
+    """`normal`, with the sizes spread out."""
+    return normal(shape, device=device)
+
+
+@_shape_first
 def uniform(
     shape: Any, low: float = 0.0, high: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
@@ -101,6 +129,7 @@ def uniform(
     return _fraction(bits(shape, device), digits, dtype) * (high - low) + low
 
 
+@_shape_first
 def normal(
     shape: Any, mean: float = 0.0, std: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
@@ -115,6 +144,7 @@ def normal(
     )
 
 
+@_shape_first
 def exponential(
     shape: Any, scale: float = 1.0, dtype: Any = lg.float32, device: Any = None
 ) -> lg.Tensor:
@@ -131,6 +161,7 @@ def gumbel(shape: Any, dtype: Any = lg.float32, device: Any = None) -> lg.Tensor
     return (-lg.log(drawn)).astype(dtype, copy=False)
 
 
+@_shape_first
 def randint(
     shape: Any, low: int, high: int, dtype: Any = lg.int64, device: Any = None
 ) -> lg.Tensor:
@@ -180,3 +211,22 @@ def permutation(x: Any, axis: int = 0, device: Any = None) -> lg.Tensor:
         return lg.argsort(bits([x], device))
     x = lg.asarray(x, device=device)
     return lg.take(x, permutation(lg.moveaxis(x, axis, 0).shape[0], device=x.device), axis)
+
+
+def choice(
+    x: Any, size: Any = (), replace: bool = True, p: Any = None, device: Any = None
+) -> lg.Tensor:
+    """Rows of a tensor or, given a count, numbers below it, drawn in proportion to `p`."""
+    x = lg.asarray(x, device=device) if np.iterable(x) else lg.arange(x, device=device)
+    shape, rows = lg.broadcast_shapes(size), x.shape[0]
+    p = None if p is None else lg.asarray(p, device=x.device)
+    logits = lg.zeros(rows, device=x.device) if p is None else lg.log(p)
+    if logits.shape != (rows,):
+        raise ValueError(f"choice: expected {rows} probabilities, got shape {logits.shape}")
+    if replace and p is None:
+        return x[randint(shape, 0, rows, device=x.device)]
+    if replace:
+        return x[categorical(logits, 0, shape)]
+    if (count := math.prod(shape)) > rows:
+        raise ValueError(f"choice: cannot draw {count} of {rows} without replacement")
+    return x[lg.top_k(logits + gumbel(rows, device=x.device), count).indices.reshape(shape)]

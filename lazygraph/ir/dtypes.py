@@ -40,6 +40,8 @@ def as_dtype(spec: Any) -> DType:
     """The dtype that a user means by a dtype, a NumPy type, a Python type or a name."""
     if spec is None:  # which NumPy would take for float64
         raise TypeError("expected a dtype, got None")
+    if isinstance(spec, int):
+        raise TypeError(f"expected a dtype, got {spec}; give a shape as one tuple, such as (2, 3)")
     dtype = np.dtype(spec) if spec is not float else float32
     if dtype not in ALL:
         raise TypeError(f"dtype {dtype} is not supported: use bool, an integer or a real type")

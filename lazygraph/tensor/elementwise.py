@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
+import ml_dtypes
 import numpy as np
 
 from ..ir import dtypes
@@ -229,7 +230,16 @@ less, less_equal, atan2 = map(_binary, (Math.LT, Math.LE, Math.ATAN2))
 greater, greater_equal = _binary(Math.LT, swap=True), _binary(Math.LE, swap=True)
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """Given only a condition, it is `nonzero`."""
+    if x1 is None and x2 is None:
+        return creation.as_tensor(condition).nonzero()
+    if x1 is None or x2 is None:
+        raise ValueError("where: expected a value for both cases, or for neither")
     return apply(Math.WHERE, condition, x1, x2)
 
 
@@ -282,6 +292,16 @@ def isinf(x: Any, /) -> Tensor:
 
 def isfinite(x: Any, /) -> Tensor:
     return abs(x) < math.inf
+
+
+def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """By default an infinity becomes the finite number that is nearest to it."""
+    x = creation.as_tensor(x)
+    if x.dtype not in dtypes.FLOATS:
+        return x.copy()
+    greatest = float(ml_dtypes.finfo(x.dtype).max)
+    high, low = greatest if posinf is None else posinf, -greatest if neginf is None else neginf
+    return where(isnan(x), nan, where(x == math.inf, high, where(x == -math.inf, low, x)))
 
 
 def _truths(name: str, *operands: Any) -> list[Tensor]:

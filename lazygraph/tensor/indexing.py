@@ -60,6 +60,8 @@ def _entry(item: Any) -> Any:
         return item
     if hasattr(item, "__index__") and not isinstance(item, Tensor | np.ndarray):
         return operator.index(item)
+    if hasattr(item, "bind"):
+        raise IndexError("a variable can be an index once it has a value: use variable.bind(value)")
     if not isinstance(item, Tensor):
         is_typed = isinstance(item, np.ndarray) or np.size(item)  # an empty list counts as integers
         item = np.asarray(item, None if is_typed else int)

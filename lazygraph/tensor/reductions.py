@@ -128,16 +128,25 @@ def mean(x: Any, /, axis: Any = None, dtype: Any = None, keepdims: bool = False)
     return average.astype(natural if dtype is None else dtype, copy=False)
 
 
-def var(x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False, *, ddof: float = 0
+) -> Tensor:
+    """`ddof` is NumPy's older name for `correction`."""
+    if ddof and correction:
+        raise ValueError("var: expected ddof or correction, got both")
+    correction = correction or ddof
     wide, dtype, count = _widened("var", x, axis)
     spread = sum((wide - mean(wide, axis, keepdims=True)) ** 2, axis, keepdims=keepdims)
     freedom = elementwise.maximum(creation.full((), count, wide.dtype, wide.device) - correction, 0)
     return (spread / freedom).astype(dtype, copy=False)
 
 
-def std(x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+def std(
+    x: Any, /, axis: Any = None, correction: float = 0, keepdims: bool = False, *, ddof: float = 0
+) -> Tensor:
     wide, dtype, _ = _widened("std", x, axis)
-    return elementwise.sqrt(var(wide, axis, correction, keepdims)).astype(dtype, copy=False)
+    variance = var(wide, axis, correction, keepdims, ddof=ddof)
+    return elementwise.sqrt(variance).astype(dtype, copy=False)
 
 
 def _first(name: str, op: Math, x: Any, axis: int | None, keepdims: bool) -> Tensor:

@@ -25,6 +25,14 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     return tuple(creation.asarray(at, device=x.device) for at in found)
 
 
+def flatnonzero(x: Any, /) -> Tensor:
+    return nonzero(manipulation.flatten(x))[0]
+
+
+def argwhere(x: Any, /) -> Tensor:
+    return manipulation.stack(nonzero(x), 1)
+
+
 def count_nonzero(x: Any, /, axis: Any = None, keepdims: bool = False) -> Tensor:
     return reductions.sum(elementwise.not_equal(x, False), axis, keepdims=keepdims)
 

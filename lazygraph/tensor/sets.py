@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +29,16 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _unique(name: str, x: Any) -> UniqueAll:
+def _unique(name: str, x: Any, merges_nans: bool = False) -> UniqueAll:
     """Only the number of values is found now. The parts that nobody reads are never computed."""
     x = creation.as_tensor(x)
     flat = x.flatten()[: int(x.size)]
     order = sorting.argsort(flat)
     ordered = flat[order]
-    is_first = padding.pad(ordered[1:] != ordered[:-1], (1, 0), constant_values=True)[: len(flat)]
+    differs = ordered[1:] != ordered[:-1]
+    if merges_nans:  # they are last
+        differs &= ordered[:-1] == ordered[:-1]
+    is_first = padding.pad(differs, (1, 0), constant_values=True)[: len(flat)]
     starts = np.flatnonzero(host.for_shape(name, is_first))
     indices, counts = order[starts], creation.as_tensor(np.diff(starts, append=len(flat)), x)
     inverse = (cumulative.cumulative_sum(is_first) - 1)[sorting.argsort(order)]
@@ -57,6 +61,15 @@ def unique_inverse(x: Any, /) -> UniqueInverse:
 
 def unique_values(x: Any, /) -> Tensor:
     return _unique("unique_values", x).values
+
+
+def unique(
+    x: Any, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
+) -> Any:
+    """NumPy's, in which all NaNs count as one."""
+    found = _unique("unique", x, merges_nans=True)
+    wanted = (return_index, return_inverse, return_counts)
+    return (found.values, *compress(found[1:], wanted)) if any(wanted) else found.values
 
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:

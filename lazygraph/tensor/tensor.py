@@ -130,6 +130,10 @@ class Tensor(Operators):
         return wrap(integers.product(self._view.shape))
 
     @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -215,6 +219,9 @@ class Tensor(Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item(), ndigits)
+
     def __complex__(self) -> complex:
         return complex(self.item())
 
@@ -258,6 +265,9 @@ class Tensor(Operators):
         """Write in place, as `self[...] = value` does, and return this tensor."""
         return writing.assign(self, value)
 
+    def fill(self, value: Any) -> None:
+        self.assign(value)
+
     __iadd__, __isub__, __imul__ = _in_place(Math.ADD), _in_place(Math.SUB), _in_place(Math.MUL)
     __itruediv__, __ifloordiv__ = _in_place(Math.DIV), _in_place(Math.FLOORDIV)
     __imod__, __ipow__ = _in_place(Math.MOD), _in_place(Math.POW)
@@ -300,6 +310,9 @@ class Tensor(Operators):
     def __rmatmul__(self, other: Any) -> Tensor:
         return linalg.matmul(other, self)
 
+    def dot(self, other: Any) -> Tensor:
+        return matrices.dot(self, other)
+
     @_with_out
     def round(self, decimals: int = 0) -> Tensor:
         return real_functions.round(self, decimals)
@@ -338,8 +351,13 @@ class Tensor(Operators):
     def squeeze(self, axis: Any = None) -> Tensor:
         return manipulation.squeeze(self, axis)
 
-    def view(self, dtype: Any) -> Tensor:
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return einsum.diagonal(self, offset, axis1, axis2)
+
+    def view(self, dtype: Any, *sizes: Any) -> Tensor:
         """The same bytes as another dtype."""
+        if sizes or isinstance(dtype, int | tuple | list):
+            raise TypeError("view: expected a dtype, as in NumPy; for another shape use reshape")
         return manipulation.reinterpret(self, dtype)
 
     @property
@@ -418,10 +436,12 @@ from . import (  # noqa: E402
     creation,
     cumulative,
     dlpack,
+    einsum,
     elementwise,
     indexing,
     linalg,
     manipulation,
+    matrices,
     namespace,
     quantized,
     real_functions,

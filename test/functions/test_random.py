@@ -77,3 +77,15 @@ def test_a_run_time_size_draws_what_the_plain_one_does():
     expected = random.bits((2, 3, 4)).tolist()
     random.seed(0)
     assert random.bits((2, lg.variable("n", 1, 9).bind(3), 4)).tolist() == expected
+
+
+def test_numpys_shorthands(device):
+    lg.random.seed(3)
+    first = [lg.random.uniform((2, 3)).tolist(), lg.random.normal(4).tolist()]
+    lg.random.seed(3)
+    assert [lg.random.rand(2, 3).tolist(), lg.random.randn(4).tolist()] == first
+
+    assert set(lg.random.choice([4, 7], 100).tolist()) == {4, 7}
+    drawn = lg.random.choice(3, 2000, p=[0.2, 0, 0.8]).numpy()
+    np.testing.assert_allclose(np.bincount(drawn) / 2000, [0.2, 0, 0.8], atol=0.04)
+    assert sorted(lg.random.choice(6, (2, 3), replace=False).numpy().flat) == [*range(6)]

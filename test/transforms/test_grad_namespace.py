@@ -70,7 +70,18 @@ GROUPS = {
         "full": lambda x, y: lg.full((2, 3), x[0, 1]),
         "full_like": lambda x, y: lg.full_like(x, y[0]),
     },
+    "shorthands": unary("copy ravel atleast_1d atleast_2d nan_to_num diag trace")
+    | binary("append inner vdot cross")
+    | {n: lambda x, y, n=n: getattr(lg, n)([x, y]) for n in ("vstack", "hstack", "column_stack")}
+    | {
+        "array": lambda x, y: lg.array([[x[0, 0], 1.0], y[0, :2]]),
+        "array_split": lambda x, y: lg.array_split(x, 2, 1),
+        "dot": lambda x, y: lg.dot(x, y.T),
+        "average": lambda x, y: lg.average(x, 1, abs(y[0])) + lg.linalg.norm(y, axis=1),
+        "fill_diagonal": lambda x, y: (lg.fill_diagonal(z := x * 2, y[0, 0]), z)[1],
+    },
     "picks": {
+        "median": lambda x, y: lg.median(x, 1),
         "take": lambda x, y: lg.take(x, [2, 2, 0], 1),
         "take_along_axis": lambda x, y: lg.take_along_axis(y, lg.asarray(ORDER), 1),
         "scatter_add": lambda x, y: lg.scatter_add(x, [1, 1], y),
@@ -79,6 +90,8 @@ GROUPS = {
         "scan": lambda x, y: lg.scan(lambda h, row: (h * row, h), y[0], x),
     },
     "sets": {
+        "unique": lambda x, y: lg.unique(x),
+        "bincount": lambda x, y: lg.bincount([1, 0, 1], y[0]),
         "unique_values": lambda x, y: lg.unique_values(x),
         **{
             n: lambda x, y, n=n: getattr(lg, n)(y).values
@@ -90,6 +103,7 @@ GROUPS = {
 # They give integers or bools, or nothing that depends on a tensor's elements.
 WITHOUT_GRADIENT = """
     all any argmax argmin argsort count_nonzero nonzero searchsorted isin signbit
+    allclose argwhere array_equal flatnonzero identity isclose
     equal not_equal greater greater_equal less less_equal isfinite isinf isnan
     logical_and logical_not logical_or logical_xor
     bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
@@ -110,7 +124,7 @@ def test_every_function_is_listed():
     functions = {n for n, x in public.items() if callable(x) and not isinstance(x, type)}
     listed = [*(n for group in GROUPS.values() for n in group), *WITHOUT_GRADIENT.split(), *REFUSED]
     assert len(listed) == len(set(listed))
-    assert functions - set(listed) == set()
+    assert {public[n] for n in functions} <= {public[n] for n in listed}  # some have two names
     assert set(listed) <= set(public)
 
 
