@@ -17,10 +17,11 @@ from itertools import combinations
 
 from ..ir.integers import Atom, Variable, greatest, is_linear, leaves
 from ..ir.region import Region
-from ..ir.scalar import COSTLY, Math
-from ..ir.uop import EFFECTS, Op
+from ..ir.scalar import Math
+from ..ir.uop import Op
 from ..ir.view import View, capacity, unravel
 from .graph import Graph, Node, Role, replacements
+from .traits import FREE, find_traits
 from .uses import Use, domain_of, folded, sources
 
 MAX_ROW = 1 << 15  # the longest reduction, or row around one, that a single task takes on
@@ -31,8 +32,9 @@ _PANEL = 64  # columns; no packed weight has wider ones
 _FEW = 8  # a gather computes the elements that it takes, if its table has this many times more
 _CHEAP = 3  # this many simple operations cost less than a trip through memory
 
+# These are no formula's work: they have memory already, or a step of another kind fills it.
 _GIVEN = frozenset({Op.BUFFER, Op.EMPTY, Op.AFTER, Op.TRANSFER, Op.CALL, Op.ORDER})
-_FREE = frozenset({Op.VIEW, Op.COPY, Op.CONST, Op.ARANGE, Op.DECODE})
+_FOLDS = frozenset({Op.REDUCE, Op.MATMUL})
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Fusion:
 
 @dataclass
 class _Kernel:
-    domain: list[tuple[Variable, int]]
+    domain: list[tuple[Variable, int]]  # its loops, each with its greatest count
     rows: int | None = None  # how many leading dimensions its reductions depend on
     products: int = 0
 
@@ -56,7 +58,7 @@ class _Demand:
 
     # Each kernel and use, with the folds around that use.
     uses: dict[tuple[int, Use], frozenset[Atom]] = field(default_factory=dict)
-    depth: int = 0
+    depth: int = 0  # the most nodes between it and a kernel's root
     is_operand: bool = False  # of a product or a gather, which may read an element many times
     sampled: set[tuple[int, Use]] = field(default_factory=set)  # uses by a gather that takes few
 
@@ -65,50 +67,31 @@ def fuse(graph: Graph) -> Fusion:
     return _Fuser(graph).run()
 
 
-class _Fuser:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.replaced = replacements(graph)
-        self.stored = set(self.replaced)
-        for number, node in enumerate(graph):
-            if (
-                node.op in _GIVEN
-                or node.op in (Op.STORE, Op.CONTIGUOUS)
-                or node.role is Role.OUTPUT
-            ):
-                self.stored.add(number)
-            reinterprets = node.op is Op.VIEW and node.dtype != graph[node.src[0]].dtype
-            if node.op in _GIVEN or node.op is Op.DECODE or reinterprets:
-                self.stored.update(node.src)
+def _always_stored(graph: Graph) -> set[int]:
+    """The outputs, the effects, and whatever is only ever met as memory."""
+    stored: set[int] = set()
+    for number, node in enumerate(graph):
+        if node.op in _GIVEN or node.op in (Op.STORE, Op.CONTIGUOUS) or node.role is Role.OUTPUT:
+            stored.add(number)
+        reinterprets = node.op is Op.VIEW and node.dtype != graph[node.src[0]].dtype
+        if node.op in _GIVEN or node.op is Op.DECODE or reinterprets:
+            stored.update(node.src)
+    return stored
 
-        self.epoch: list[int] = []
-        self.expiry: list[float] = []  # the first write that changes what it would read if inlined
-        self.cost: list[float] = []
-        self.level: list[int] = []  # the most products and custom kernels on a path to it
-        self.maps_products: list[bool] = []  # or given data, element by element
-        for number, node in enumerate(graph):
-            maps = node.op in (Op.MATH, Op.VIEW) and all(self.maps_products[s] for s in node.src)
-            self.maps_products.append(maps or node.op is Op.MATMUL or not node.src)
-            epoch = (
-                number if node.op in EFFECTS else max((self.epoch[s] for s in node.src), default=-1)
-            )
-            inlined = () if number in self.stored else node.src
-            # A product that would be read too late takes a buffer itself, and spares its users one.
-            inherited = (s for s in inlined if s in self.stored or graph[s].op is not Op.MATMUL)
-            later = (self.expiry[s] for s in inherited if self.expiry[s] > epoch)
-            self.epoch.append(epoch)
-            level = max((self.level[source] for source in node.src), default=0)
-            self.level.append(level + (node.op in (Op.MATMUL, Op.CALL)))
-            self.expiry.append(self.replaced.get(number, min(later, default=math.inf)))
-            self.cost.append(
-                0 if number in self.stored else _cost(node) + sum(self.cost[s] for s in inlined)
-            )
+
+class _Fuser:
+    """Goes from the last node to the first, so that it knows every use of a node on reaching it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.replaced = graph, replacements(graph)
+        self.stored = set(self.replaced) | _always_stored(graph)
+        self.traits = find_traits(graph, self.stored, self.replaced)
         self.kernels: dict[int, _Kernel] = {}
         self.demands: dict[int, _Demand] = defaultdict(_Demand)
 
     def run(self) -> Fusion:
         graph = self.graph
-        deadline = list(range(len(graph)))
+        deadlines = list(range(len(graph)))  # the first write that each must precede, or itself
         needed = {number for number, node in enumerate(graph) if node.role is not Role.INNER}
         for number in reversed(range(len(graph))):
             node, demand = graph[number], self.demands.pop(number, _Demand())
@@ -116,19 +99,22 @@ class _Fuser:
                 self.stored.add(number)
             if number not in self.stored:
                 self._pass_down(number, demand)
-                needed.update(node.src if number in needed else ())
+                if number in needed:  # it may be evaluated later, from its sources
+                    needed.update(node.src)
                 continue
             for kernel, _ in demand.uses:
-                deadline[kernel] = min(deadline[kernel], self.replaced.get(number, len(graph)))
+                deadlines[kernel] = min(deadlines[kernel], self.replaced.get(number, len(graph)))
             if node.op not in _GIVEN:
                 self._start_kernel(number)
+        kept = (self.stored & needed) - set(self.replaced)
+        return Fusion(self.stored, self._in_order(deadlines), kept)
 
-        for number in reversed(range(len(graph))):
-            for source in graph[number].src:
-                deadline[source] = min(deadline[source], deadline[number])
+    def _in_order(self, deadlines: list[int]) -> list[int]:
+        for number in reversed(range(len(self.graph))):
+            for source in self.graph[number].src:
+                deadlines[source] = min(deadlines[source], deadlines[number])
         # A write comes after all that has it as a deadline, even what the program made later.
-        order = sorted(self.stored, key=lambda n: (deadline[n], deadline[n] == n, n))
-        return Fusion(self.stored, order, (self.stored & needed) - set(self.replaced))
+        return sorted(self.stored, key=lambda n: (deadlines[n], deadlines[n] == n, n))
 
     def _start_kernel(self, root: int) -> None:
         domain, use, _ = domain_of(self.graph, root)
@@ -138,13 +124,14 @@ class _Fuser:
             wanted = self.demands[node.src[1]]
             wanted.uses |= demand.uses
             return
-        if node.op in (Op.REDUCE, Op.MATMUL):
+        if node.op in _FOLDS:
             self._admits_fold(root, root, use)
         self._pass_down(root, demand)
 
     def _pass_down(self, number: int, demand: _Demand) -> None:
+        """A node is computed where it is used, so its sources are wanted there too."""
         graph, node = self.graph, self.graph[number]
-        own = {folded(self.graph, number)[0]} if node.op in (Op.REDUCE, Op.MATMUL) else set()
+        own = {folded(graph, number).variable} if node.op in _FOLDS else set()
         for (kernel, use), loops in demand.uses.items():
             for at, (source, inner) in enumerate(sources(self.graph, number, use)):
                 wanted = self.demands[source]
@@ -152,9 +139,7 @@ class _Fuser:
                 if node.op is not Op.MATMUL:  # or a deep kernel would copy its weights
                     wanted.depth = max(wanted.depth, demand.depth + 1)
                 is_table = node.op is Op.GATHER and at == 0
-                takes_few = is_table and _FEW * capacity(node.shape) <= capacity(
-                    graph[source].shape
-                )
+                takes_few = is_table and _takes_few(node, graph[source])
                 if takes_few or (kernel, use) in demand.sampled:
                     wanted.sampled.add((kernel, inner))
                 wanted.is_operand |= (
@@ -162,36 +147,43 @@ class _Fuser:
                 )
 
     def _inlines(self, number: int, demand: _Demand) -> bool:
-        node, expiry = self.graph[number], self.expiry[number]
+        """Whether the kernels that use a node compute it themselves."""
+        node, traits = self.graph[number], self.traits[number]
         if not node.src:
             return True
-        late = any(expiry <= self.epoch[kernel] and expiry != kernel for kernel, _ in demand.uses)
-        if late or demand.depth > _MAX_DEPTH:
+        if self._is_read_too_late(number, demand) or demand.depth > _MAX_DEPTH:
             return False
-        if node.op in _FREE:
+        if node.op in FREE:
             return True
         if demand.is_operand or (demand.sampled and node.op is not Op.MATH):
             return self._is_read_in_place(number, demand)
         # Choosing between parts costs little, and each part then decides for itself.
         is_choice = node.op is Op.CONCAT and len(demand.uses) <= _MAX_COPIES
-        if self.cost[number] <= _CHEAP or is_choice:
-            return True
+        return traits.cost <= _CHEAP or is_choice or self._inlines_costly(number, demand)
+
+    def _is_read_too_late(self, number: int, demand: _Demand) -> bool:
+        """Whether some kernel must follow a write, other than its own, to what the node reads."""
+        expiry = self.traits[number].expiry
+        kernels = (kernel for kernel, _ in demand.uses if kernel != expiry)
+        return any(expiry <= self.traits[kernel].epoch for kernel in kernels)
+
+    def _inlines_costly(self, number: int, demand: _Demand) -> bool:
+        """A costly node goes into one kernel at most, and only if that would not repeat it."""
+        node, traits = self.graph[number], self.traits[number]
         dense = {key: loops for key, loops in demand.uses.items() if key not in demand.sampled}
         kernels = {kernel for kernel, _ in dense}
         if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
             return False
         is_rounded = any(self.graph[kernel].op is Op.ENCODE for kernel in kernels)
-        is_epilogue = self.level[number] and self.maps_products[number]
+        is_epilogue = traits.level and traits.maps_products
         if is_rounded and is_epilogue and node.device.target.threads > 1:
             return False  # a product in tasks as wide as a block would have too few of them
-        if node.op in (Op.REDUCE, Op.MATMUL):
-            uses = [use for _, use in demand.uses]
-            nested = any(
-                loops & set(leaves(use.position)) for (_, use), loops in demand.uses.items()
-            )
-            is_once = len(uses) == 1 or (node.op is Op.MATMUL and _are_parts(uses))
-            return is_once and not nested and self._admits_fold(number, min(kernels), *uses)
-        return all(self._is_computed_once(*key, loops) for key, loops in dense.items())
+        if node.op not in _FOLDS:
+            return all(self._is_computed_once(*key, loops) for key, loops in dense.items())
+        uses = [use for _, use in demand.uses]
+        nested = any(loops & set(leaves(use.position)) for (_, use), loops in demand.uses.items())
+        is_once = len(uses) == 1 or (node.op is Op.MATMUL and _are_parts(uses))
+        return is_once and not nested and self._admits_fold(number, min(kernels), *uses)
 
     def _is_read_in_place(self, number: int, demand: _Demand) -> bool:
         """Whether an operand is better not copied: it is widened, decoded, or whole matrices."""
@@ -222,23 +214,29 @@ class _Fuser:
         return rows is not None and rows >= (state.rows or 0)
 
     def _admits_fold(self, number: int, kernel: int, *uses: Use) -> bool:
+        """Whether a kernel can take one more reduction or product. If so, it is counted in."""
         node, state, rows = self.graph[number], self.kernels[kernel], self._rows(kernel, uses[0])
         indices = (at for use in uses for at in unravel(use.position, node.shape))
         if rows is None or any(use.guards for use in uses) or not all(map(is_linear, indices)):
             return False
         if node.op is Op.MATMUL:
-            if self.level[number] < self.level[kernel]:
+            if self.traits[number].level < self.traits[kernel].level:
                 return False  # it can run sooner on its own, beside its siblings
             has_room = state.products + len(uses) <= _MAX_PRODUCTS
             admitted = rows == len(state.domain) and state.rows is None and has_room
             state.products += admitted * len(uses)
             return admitted
         columns = math.prod(size for _, size in state.domain[rows:])
-        too_long = columns > 1 and max(columns, greatest(folded(self.graph, number)[1])) > MAX_ROW
+        length = greatest(folded(self.graph, number).size)
+        too_long = columns > 1 and max(columns, length) > MAX_ROW
         if state.products or state.rows not in (None, rows) or too_long:
             return False
         state.rows = rows
         return True
+
+
+def _takes_few(gather: Node, table: Node) -> bool:
+    return _FEW * capacity(gather.shape) <= capacity(table.shape)
 
 
 def _are_parts(uses: list[Use]) -> bool:
@@ -248,9 +246,3 @@ def _are_parts(uses: list[Use]) -> bool:
         return False
     regions = (Region.at(use.position, 1) for use in uses)
     return not any(a.overlaps(b) for a, b in combinations(regions, 2))
-
-
-def _cost(node: Node) -> float:
-    if node.op in _FREE:
-        return 0
-    return 1 if node.op is Op.MATH and node.arg not in COSTLY else math.inf

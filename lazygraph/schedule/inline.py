@@ -32,11 +32,10 @@ _MAX_SPLICED = 1 << 18  # elements that all the spliced loads of a kernel comput
 def inline_producers(made: Steps) -> None:
     order, remaining = _Order(made.steps), []
     for number, step in enumerate(made.steps):
-        formula = step.formula
-        readers = order.users[step.pointers[0][0]][1:] if formula else []
-        consumers = [made.steps[other] for other in readers]
-        wanted = formula and readers and _all_take(consumers, step, formula, made)
-        if formula and wanted and order.delay(number, readers):
+        formula, readers = step.formula, order.users[step.result][1:] if step.formula else []
+        consumers = [made.steps[reader] for reader in readers]
+        is_wanted = formula and consumers and _all_take(consumers, step, formula, made)
+        if formula and is_wanted and order.delay(number, readers):
             for consumer in consumers:
                 _join(consumer, step, formula, made)
         else:
@@ -51,30 +50,30 @@ class _Order:
         self.steps, self.awaited = steps, {earlier for step in steps for earlier in step.after}
         self.users: dict[int, list[int]] = defaultdict(list)
         self.writers: dict[int, list[int]] = defaultdict(list)
-        self.postponed: dict[int, float] = {}
+        self.postponed: dict[int, float] = {}  # a step's new place, between two of the old ones
         for number, step in enumerate(steps):
             for slot in {slot for slot, _ in step.pointers}:
                 self.users[slot].append(number)
-            for slot in {access.slot for access in step.accesses if access.writes}:
+            for slot in step.written:
                 self.writers[slot].append(number)
 
     def _passed(self, number: int, last: int) -> Iterator[int]:
         """The steps up to `last` that conflict with this one, were it to run after them."""
         step = self.steps[number]
-        written = {access.slot for access in step.accesses if access.writes}
+        written = step.written
         for slot, _ in step.pointers:
             others = self.users[slot] if slot in written else self.writers[slot]
-            yield from others[bisect_right(others, number) : bisect_right(others, last)]
+            yield from _between(others, number, last)
 
     def delay(self, producer: int, readers: list[int]) -> bool:
         """Make it safe for readers to do a producer's work, by postponing writes to its inputs."""
         last, step = readers[-1], self.steps[producer]
         if producer in self.awaited or step.after or not self.postponed.keys().isdisjoint(readers):
             return False
-        if len(self.writers[step.pointers[0][0]]) > 1:
+        if len(self.writers[step.result]) > 1:
             return False
         inputs = (self.writers[slot] for slot, _ in step.pointers[1:])
-        writes = {n for w in inputs for n in w[bisect_right(w, producer) : bisect_right(w, last)]}
+        writes = {write for writers in inputs for write in _between(writers, producer, last)}
         for write in writes:
             is_fixed = write in readers or write in self.awaited
             if is_fixed or list(self._passed(write, last)):
@@ -83,16 +82,22 @@ class _Order:
         return True
 
 
+def _between(numbers: list[int], after: int, last: int) -> list[int]:
+    return numbers[bisect_right(numbers, after) : bisect_right(numbers, last)]
+
+
 def _all_take(consumers: list[Step], producer: Step, formula: Formula, made: Steps) -> bool:
-    if formula.lookups or not made.slots[producer.pointers[0][0]].is_temporary:
+    """A producer goes only if every reader can do its work, and that saves enough."""
+    if formula.lookups or not made.slots[producer.result].is_temporary:
         return False
     hosts = [step for step in consumers if not _takes_splice(step, producer, formula)]
-    beyond = (_moved(step, made) - made.slots[producer.pointers[0][0]].nbytes for step in hosts)
+    beyond = (_moved(step, made) - made.slots[producer.result].nbytes for step in hosts)
     is_worth = not hosts or max(beyond) >= _MIN_MOVED
     return is_worth and all(_takes_prologue(step, producer, made) for step in hosts)
 
 
 def _moved(step: Step, made: Steps) -> int:
+    """The bytes that a step reads and writes."""
     nbytes: Counter[int] = Counter()
     for access in step.accesses:
         nbytes[access.slot] += access.region.nbytes
@@ -101,10 +106,10 @@ def _moved(step: Step, made: Steps) -> int:
 
 def _takes_prologue(step: Step, producer: Step, made: Steps) -> bool:
     passed = producer.pointers[0]
-    result = made.slots[passed[0]]
+    result = made.slots[passed.slot]
     if step.program is None or result.nbytes > _MAX_RESULT or _moved(producer, made) > _MAX_MOVED:
         return False
-    pointers = [pointer for pointer in step.pointers if pointer[0] == passed[0]]
+    pointers = [pointer for pointer in step.pointers if pointer.slot == passed.slot]
     if pointers != [passed] or isinstance(step.program, Native):
         return False
     instructions, target = list(flatten(step.program.body)), result.device.target
@@ -128,7 +133,7 @@ def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:
         if isinstance(instruction, Dot | Take | Once):
             return False
         if isinstance(instruction, Load):
-            if step.pointers[instruction.parameter.number][0] != producer.pointers[0][0]:
+            if step.pointers[instruction.parameter.number].slot != producer.result:
                 continue
             if instruction.mask is not None or instruction.dtype != dtype:
                 return False
@@ -138,7 +143,8 @@ def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:
 
 
 def _join(step: Step, producer: Step, formula: Formula, made: Steps) -> None:
-    slot, inputs = producer.pointers[0][0], producer.pointers[1:]
+    """Change a consumer so that it takes the producer's inputs, in place of its result."""
+    slot, inputs = producer.result, producer.pointers[1:]
     target, nbytes = made.slots[slot].device.target, made.slots[slot].nbytes
     passed = {number: offset for number, (at, offset) in enumerate(step.pointers) if at == slot}
     if _takes_splice(step, producer, formula):
@@ -148,7 +154,7 @@ def _join(step: Step, producer: Step, formula: Formula, made: Steps) -> None:
     if step.is_custom:
         limits = [limit for number, limit in enumerate(step.limits) if number not in passed]
         step.limits = (*limits, *(Region.whole(made.slots[at].nbytes) for at, _ in inputs))
-    step.pointers = [pointer for pointer in step.pointers if pointer[0] != slot] + inputs
+    step.pointers = [pointer for pointer in step.pointers if pointer.slot != slot] + inputs
     step.scalars = [(step.scalars + producer.scalars)[place] for place in places]
     step.states = step.states - {producer.node} | producer.states
     step.accesses, step.formula = accesses_of(step, made), None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .dependencies import add_edge
 from .freelist import FreeList, padded
@@ -18,17 +18,28 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _UNBOUNDED = 1 << 62
+_NOBODY = -1
+
+_Users = dict[int, dict[int, bool]]  # for a slot: the steps that touch it, and whether each writes
+
+
+class _Handover(NamedTuple):
+    """Two slots, of which the new one takes some of the old one's memory."""
+
+    old: int
+    new: int
 
 
 class _Tenants:
     """The slot that last had each byte of an arena."""
 
     def __init__(self) -> None:
-        self.starts, self.slots = [0], [-1]
+        self.starts, self.slots = [0], [_NOBODY]
 
     def replace(self, start: int, stop: int, slot: int) -> set[int]:
+        """Give these bytes to a slot. Gives the slots that had some of them."""
         first, last = bisect_right(self.starts, start) - 1, bisect_left(self.starts, stop)
-        evicted = set(self.slots[first:last]) - {-1}
+        evicted = set(self.slots[first:last]) - {_NOBODY}
         low, high = bisect_left(self.starts, start), bisect_right(self.starts, stop)
         self.slots[low:high] = [slot, self.slots[high - 1]]
         self.starts[low:high] = [start, stop]
@@ -38,17 +49,11 @@ class _Tenants:
 def plan_memory(
     made: Steps, graph: nx.DiGraph[int], phases: list[int], reuse: bool
 ) -> dict[Any, int]:
-    users: dict[int, dict[int, bool]] = defaultdict(dict)  # for a slot: each step, and if it writes
-    for number, step in enumerate(made.steps):
-        written = {access.slot for access in step.accesses if access.writes}
-        for index, _ in step.pointers:
-            if made.slots[index].is_temporary:
-                users[index][number] = index in written
-
+    users = _users_of_temporaries(made)
     arenas: dict[Any, FreeList] = defaultdict(lambda: FreeList(_UNBOUNDED))
     tenants: dict[Any, _Tenants] = defaultdict(_Tenants)
     sizes: dict[Any, int] = defaultdict(int)
-    handovers = []
+    handovers: list[_Handover] = []
     dead: list[Slot] = []
     for number, step in enumerate(made.steps):
         touched = {index: made.slots[index] for index, _ in step.pointers if index in users}
@@ -58,10 +63,11 @@ def plan_memory(
                 stop = start + padded(slot.nbytes)
                 sizes[slot.device] = max(sizes[slot.device], stop)
                 evicted = tenants[slot.device].replace(start, stop, index)
-                handovers += [(old, index) for old in evicted]
-        dead += [s for index, s in touched.items() if number == next(reversed(users[index]))]
+                handovers += [_Handover(old, index) for old in evicted]
+            if number == next(reversed(users[index])):
+                dead.append(slot)
         # Memory is freed only between phases, so that reuse never makes a step wait longer.
-        if reuse and phases[number : number + 2] != [phases[number]] * 2:
+        if reuse and number + 1 < len(phases) and phases[number + 1] != phases[number]:
             for slot in dead:
                 arenas[slot.device].give(slot.offset or 0, padded(slot.nbytes))
             dead.clear()
@@ -69,9 +75,17 @@ def plan_memory(
     return dict(sizes)
 
 
-def order_reuse(
-    graph: nx.DiGraph[int], handovers: list[tuple[int, int]], users: dict[int, dict[int, bool]]
-) -> None:
+def _users_of_temporaries(made: Steps) -> _Users:
+    users: _Users = defaultdict(dict)
+    for number, step in enumerate(made.steps):
+        written = step.written
+        for index, _ in step.pointers:
+            if made.slots[index].is_temporary:
+                users[index][number] = index in written
+    return users
+
+
+def order_reuse(graph: nx.DiGraph[int], handovers: list[_Handover], users: _Users) -> None:
     """The last steps to use a slot precede the first to use the next one in its memory."""
     last = {
         slot: [n for n in steps if steps.keys().isdisjoint(graph.succ[n])]

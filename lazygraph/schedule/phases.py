@@ -21,26 +21,32 @@ _ROOM = 8 << 20
 def find_phases(made: Steps, graph: nx.DiGraph[int]) -> tuple[nx.DiGraph[int], list[int]]:
     import networkx as nx
 
-    phases: list[int] = []
-    filled = [0]  # bytes, for each phase so far
-    last_write: dict[int, int] = {}  # the writes to a slot stay in program order
-    for number, step in enumerate(made.steps):
-        written = {access.slot for access in step.accesses if access.writes}
-        fresh = (made.slots[slot] for slot in written if slot not in last_write)
-        nbytes = sum(slot.nbytes for slot in fresh if slot.is_temporary)
-        bounds = [phases[n] + 1 for n in graph.pred[number]] + [
-            last_write.get(s, 0) for s in written
-        ]
-        phase = max(0, len(filled) - 1 - _REACH, *bounds)
-        while phase < len(filled) - 1 and filled[phase] + nbytes > _ROOM:
-            phase += 1
-        filled += [0] * (phase == len(filled))
-        filled[phase] += nbytes
-        phases.append(phase)
-        last_write |= dict.fromkeys(written, phase)
+    phases = _assign(made, graph)
     order = sorted(range(len(phases)), key=phases.__getitem__)
     place = made.keep(order)
     renumbered: nx.DiGraph[int] = nx.DiGraph()
     renumbered.add_nodes_from(range(len(order)))
     renumbered.add_edges_from((place[a], place[b], data) for a, b, data in graph.edges(data=True))
     return renumbered, sorted(phases)
+
+
+def _assign(made: Steps, graph: nx.DiGraph[int]) -> list[int]:
+    """The earliest phase that each step may have, within the limits above."""
+    phases: list[int] = []
+    filled = [0]  # bytes, for each phase so far
+    last_write: dict[int, int] = {}  # the writes to a slot stay in program order
+    for number, step in enumerate(made.steps):
+        written = step.written
+        fresh = (made.slots[slot] for slot in written if slot not in last_write)
+        nbytes = sum(slot.nbytes for slot in fresh if slot.is_temporary)
+        bounds = [phases[earlier] + 1 for earlier in graph.pred[number]]
+        bounds += [last_write.get(slot, 0) for slot in written]
+        phase = max(0, len(filled) - 1 - _REACH, *bounds)
+        while phase < len(filled) - 1 and filled[phase] + nbytes > _ROOM:
+            phase += 1
+        if phase == len(filled):
+            filled.append(0)
+        filled[phase] += nbytes
+        phases.append(phase)
+        last_write |= dict.fromkeys(written, phase)
+    return phases

@@ -13,10 +13,10 @@ from ..codegen.fused.tiling import tile_program
 from ..ir.dtypes import DType
 from ..ir.integers import Int
 from ..ir.region import Region
-from ..ir.uop import Op
+from ..ir.uop import EFFECTS, Op
 from ..ir.view import capacity
 from ..lang.program import Program
-from .formulas import FormulaWriter, Fused, Pointer
+from .formulas import ALIGNMENT, FormulaWriter, Fused, Pointer
 from .fuse import Fusion
 from .graph import Graph
 from .uses import domain_of
@@ -58,6 +58,15 @@ class Step:
     def is_custom(self) -> bool:
         return bool(self.limits)
 
+    @property
+    def result(self) -> int:
+        """The slot that it writes, unless it is a custom kernel."""
+        return self.pointers[0].slot
+
+    @property
+    def written(self) -> set[int]:
+        return {access.slot for access in self.accesses if access.writes}
+
     def overwrites(self, region: Region, slot: Slot) -> bool:
         """Whether a write surely leaves nothing of a slot. A region is only what it may touch."""
         is_sure = not self.is_custom and all(isinstance(value, int) for value in self.scalars)
@@ -84,19 +93,29 @@ class Steps:
 
 
 def make_steps(graph: Graph, fusion: Fusion) -> Steps:
+    made = _with_slots(graph, fusion)
+    _add_steps(graph, fusion, made)
+    return made
+
+
+def _with_slots(graph: Graph, fusion: Fusion) -> Steps:
+    """Each stored value gets a slot, which the states that follow it share."""
     made = Steps([], [], {})
     for number in sorted(fusion.stored):
         node = graph[number]
         if node.op is Op.AFTER:
             made.slot_of[number] = made.slot_of[node.src[0]]
-        elif node.op not in (Op.STORE, Op.CALL, Op.ORDER):
+        elif node.op not in EFFECTS:
             made.slot_of[number] = len(made.slots)
             given = number if node.op is Op.BUFFER else None
             nbytes = capacity(node.shape) * node.dtype.itemsize
             made.slots.append(Slot(node.device, nbytes, given, node.op is Op.EMPTY))
         if number in fusion.kept and number in made.slot_of:
             made.slots[made.slot_of[number]].kept = number
+    return made
 
+
+def _add_steps(graph: Graph, fusion: Fusion, made: Steps) -> None:
     done_by: dict[int, set[int]] = {}  # the steps that finish a node
     waits: dict[int, set[int]] = {}  # the same, for states that an ORDER has made
     for number in fusion.order:
@@ -108,19 +127,17 @@ def make_steps(graph: Graph, fusion: Fusion) -> Steps:
             made.steps.append(step)
         done_by[number] = set(range(first, len(made.steps)))
         if node.op is Op.ORDER:
-            done_by[number] = set().union(
-                *(done_by[s] for s in node.src[1:]), waits.get(node.src[0], ())
-            )
+            awaited = (done_by[source] for source in node.src[1:])
+            done_by[number] = set().union(*awaited, waits.get(node.src[0], ()))
         elif node.op is Op.AFTER:
             done_by[number] = done_by[node.src[1]]
             if graph[node.src[1]].op is Op.ORDER:
                 waits[number] = done_by[number]
-    return made
 
 
 def accesses_of(step: Step, made: Steps) -> list[Access]:
     if step.program is None:
-        whole = Region.whole(made.slots[step.pointers[0][0]].nbytes)
+        whole = Region.whole(made.slots[step.result].nbytes)
         return [Access(slot, whole, at == 0) for at, (slot, _) in enumerate(step.pointers)]
     accesses = []
     for parameter, region, writes in step.program.accesses:
@@ -137,10 +154,11 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
     if node.op in (Op.BUFFER, Op.EMPTY, Op.AFTER, Op.ORDER):
         return []
     if node.op is Op.TRANSFER:
-        return [Step(number, None, [(slot(number), 0), (slot(node.src[0]), 0)], [], set(node.src))]
+        pointers = [Pointer(slot(number)), Pointer(slot(node.src[0]))]
+        return [Step(number, None, pointers, [], set(node.src))]
     if node.op is Op.CALL:
         program, offsets, scalars, limits = node.arg
-        pointers = [(slot(source), offset) for source, offset in zip(node.src, offsets)]
+        pointers = [Pointer(slot(source), offset) for source, offset in zip(node.src, offsets)]
         return [Step(number, program, pointers, list(scalars), set(node.src), limits)]
 
     def step(fused: Fused) -> Step:
@@ -157,28 +175,28 @@ def _steps_of(graph: Graph, fusion: Fusion, made: Steps, number: int) -> list[St
     dtype, temporary = graph[node.src[1]].dtype, len(made.slots)
     made.slots.append(Slot(node.device, capacity(node.arg.shape) * dtype.itemsize))
     first = FormulaWriter(graph, fusion, slot, number).write(into=temporary)
-    return [step(first), step(_copy(fused, temporary, domain_of(graph, number)[1].position, dtype))]
+    second = _copy(fused, temporary, domain_of(graph, number).use.position, dtype)
+    return [step(first), step(second)]
 
 
 def _copy(store: Fused, source: int, position: Int, dtype: DType) -> Fused:
+    """The same store, of a value that is in the slot `source` already."""
     formula, read = store.formula, Read(dtype, (), position, parameter=1)
-    copy = Formula(
-        "store", formula.domain, (read,), 0, formula.address, (formula.alignments[0], 16)
-    )
-    return Fused(copy, [store.pointers[0], (source, 0)])
+    alignments = formula.alignments[0], ALIGNMENT
+    copy = Formula("store", formula.domain, (read,), 0, formula.address, alignments)
+    return Fused(copy, [store.pointers[0], Pointer(source)])
 
 
 def _reads_what_it_overwrites(fused: Fused) -> bool:
     """Whether an element could be read after it is written. Reading just before writing is fine."""
-    formula, (slot, offset) = fused.formula, fused.pointers[0]
+    formula, target = fused.formula, fused.pointers[0]
     size = formula.terms[formula.result].dtype.itemsize
-    written = Region.at(formula.address, size).shifted(offset)
+    written = Region.at(formula.address, size).shifted(target.offset)
     for read in formula.terms:
-        if isinstance(read, Read) and fused.pointers[read.parameter][0] == slot:
-            itself = (read.parameter, read.index, read.dtype.itemsize) == (0, formula.address, size)
-            region = Region.at(read.index, read.dtype.itemsize).shifted(
-                fused.pointers[read.parameter][1]
-            )
+        if isinstance(read, Read) and fused.pointers[read.parameter].slot == target.slot:
+            source = fused.pointers[read.parameter]
+            itself = (source, read.index, read.dtype.itemsize) == (target, formula.address, size)
+            region = Region.at(read.index, read.dtype.itemsize).shifted(source.offset)
             if not itself and region.overlaps(written):
                 return True
     return False

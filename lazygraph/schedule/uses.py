@@ -20,6 +20,29 @@ class Use(NamedTuple):
     guards: tuple[Int, ...] = ()  # the element is needed only where all of these are >= 0
 
 
+class Domain(NamedTuple):
+    """Of the kernel of a value or of a STORE."""
+
+    loops: list[tuple[Variable, Int]]  # each with its count
+    use: Use  # the element that one point of them computes
+    address: Int  # where that goes
+
+
+class FoldLoop(NamedTuple):
+    """The loop of a REDUCE or a MATMUL."""
+
+    variable: Variable
+    size: Int
+
+
+class Part(NamedTuple):
+    """A source of a CONCAT."""
+
+    source: int
+    use: Use
+    test: Int  # negative where the element comes from a later part
+
+
 @dataclass(frozen=True)
 class Within:
     """As a Compound's function: its left operand, which guards keep in `range(size)`."""
@@ -53,29 +76,27 @@ def _finest_shape(graph: Graph, root: int) -> Shape:
     return shape
 
 
-def domain_of(graph: Graph, root: int) -> tuple[list[tuple[Variable, Int]], Use, Int]:
-    """For the kernel of a value or a STORE: its loops, what it computes, and where that goes."""
+def domain_of(graph: Graph, root: int) -> Domain:
     node = graph[root]
     target: View = node.arg if node.op is Op.STORE else View.of(_finest_shape(graph, root))
     index = counters(target.shape)
-    domain = [
+    loops = [
         (v, size)
         for at, size in zip(index, target.shape)
         for v in leaves(at)
         if isinstance(v, Variable)
     ]
-    return domain, Use(View.of(target.shape).address(index)), target.address(index)
+    return Domain(loops, Use(View.of(target.shape).address(index)), target.address(index))
 
 
-def folded(graph: Graph, number: int) -> tuple[Variable, Int]:
-    """The variable that a REDUCE or a MATMUL loops over, and its count."""
+def folded(graph: Graph, number: int) -> FoldLoop:
     node = graph[number]
     size = graph[node.src[0]].shape[node.arg.axis if node.op is Op.REDUCE else -1]
-    return Variable(f"r{number}", 0, greatest(size) - 1), size
+    return FoldLoop(Variable(f"r{number}", 0, greatest(size) - 1), size)
 
 
-def parts(graph: Graph, number: int, use: Use) -> list[tuple[int, Use, Int]]:
-    """The parts of a CONCAT that a use can reach, each with a test that it is not a later one."""
+def parts(graph: Graph, number: int, use: Use) -> list[Part]:
+    """Those of a CONCAT that a use can reach."""
     node, reached = graph[number], []
     index = unravel(use.position, node.shape)
     at = index[node.arg]
@@ -86,9 +107,8 @@ def parts(graph: Graph, number: int, use: Use) -> list[tuple[int, Use, Int]]:
         if all(greatest(margin) >= 0 for margin in margins):
             guards = tuple(margin for margin in margins if least(margin) < 0)
             index[node.arg] = Within(greatest(size))(at) if guards else at
-            reached.append(
-                (source, _narrowed(View.of(shape).address(index), use.guards + guards), margins[1])
-            )
+            inner = _narrowed(View.of(shape).address(index), use.guards + guards)
+            reached.append(Part(source, inner, test=size - 1 - at))
         at = at - size
     return reached
 
@@ -103,19 +123,20 @@ def lookups(graph: Graph, number: int, use: Use) -> list[Atom]:
 
 
 def sources(graph: Graph, number: int, use: Use) -> list[tuple[int, Use]]:
+    """The nodes that this element is computed from, each with the element that is wanted."""
     node, position = graph[number], use.position
     match node.op:
         case Op.CONCAT:
-            return [(source, inner) for source, inner, _ in parts(graph, number, use)]
+            return [(part.source, part.use) for part in parts(graph, number, use)]
         case Op.VIEW:
             positions = [node.arg.locate(position)]
         case Op.REDUCE:
             index = unravel(position, node.shape)
-            index[node.arg.axis] = folded(graph, number)[0].expr
+            index[node.arg.axis] = folded(graph, number).variable.expr
             positions = [View.of(graph[node.src[0]].shape).address(index)]
         case Op.MATMUL:
             *batch, row, column = unravel(position, node.shape)
-            k = folded(graph, number)[0].expr
+            k = folded(graph, number).variable.expr
             left, right = (View.of(graph[source].shape) for source in node.src)
             positions = [left.address([*batch, row, k]), right.address([*batch, k, column])]
         case Op.GATHER:
