@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from types import CodeType
 from typing import NamedTuple
 
@@ -39,6 +40,15 @@ def origin(depth: int = 1) -> Origin | None:
     except (ValueError, AttributeError):  # C code called the library, as `atexit` does
         return None
     return frame.f_code, frame.f_lasti
+
+
+def caller() -> Line | None:
+    """For an error: the innermost line that is neither ours nor NumPy's."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if frame.f_code.co_filename not in _OURS and package != "numpy":
+            return Line(frame.f_code.co_filename, number)
+    return None
 
 
 def line_of(place: Origin | None) -> Line | None:

@@ -17,6 +17,8 @@ class Chat:
 
     def with_message(self, text: str) -> list[dict[str, str]]:
         """The messages so far, and then this one of the user's."""
+        if not isinstance(text, str):
+            raise TypeError(f"a message must be a string, got {type(text).__name__}")
         if not text.strip():
             raise ValueError("the message is empty")
         return [*self.messages, {"role": "user", "content": text}]

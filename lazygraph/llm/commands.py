@@ -145,7 +145,9 @@ def chat(options: Namespace, status: Console) -> None:
     messages, opening = conversation.messages, len(conversation.messages)
     settings = {"max_tokens": options.max_tokens, "stop": options.stop, **_sampling(options)}
     for line in _messages(options, status):
-        if (command := line.strip()) in ("/undo", "/reset"):
+        if (command := line.strip()) in ("/exit", "/quit"):
+            break
+        if command in ("/undo", "/reset"):
             del messages[max(opening, len(messages) - 2 if command == "/undo" else 0) :]
         elif command:
             try:

@@ -77,9 +77,16 @@ def find(path_or_repo: str | os.PathLike[str]) -> Path:
     repository, file = remote.groups()
     try:
         if file is None:
+            # Refuse another architecture before its weights, which may be large, are downloaded.
+            known = huggingface_hub.try_to_load_from_cache(repository, "config.json")
+            if not isinstance(known, str):
+                known = huggingface_hub.hf_hub_download(repository, "config.json")
+            folder.read_config(Path(known).parent).one_of("model_type", *ARCHITECTURES)
             return Path(huggingface_hub.snapshot_download(repository, allow_patterns=folder.FILES))
         paths = [huggingface_hub.hf_hub_download(repository, part) for part in gguf.parts(file)]
         return Path(paths[0])
+    except ModelError:
+        raise
     except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError) as error:
         reason = str(error).partition("\n")[0]
         raise ModelError(f"{name} is not here, and did not download: {reason}") from error

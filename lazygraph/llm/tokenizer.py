@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
+import numpy as np
 import tokenizers
 
 from .config import ModelError
@@ -25,11 +26,14 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of a text."""
+        if not isinstance(text, str):
+            raise TypeError(f"encode: expected one string, got {type(text).__name__}")
         return self._inner.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        """The text of some ids."""
-        return self._inner.decode(list(map(int, ids)), skip_special_tokens=skip_special_tokens)
+    def decode(self, ids: Iterable[int] | int, skip_special_tokens: bool = False) -> str:
+        """The text of some ids, or of one."""
+        many: Any = ids if np.iterable(ids) else [ids]
+        return self._inner.decode(list(map(int, many)), skip_special_tokens=skip_special_tokens)
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Yield the text of some ids, as soon as it is whole characters."""
@@ -43,6 +47,8 @@ class Tokenizer:
 
         if self.chat_template is None:
             raise ModelError("this model has no chat template")
+        if not all(isinstance(message, Mapping) for message in messages):
+            raise TypeError('encode_chat: expected a list of {"role": ..., "content": ...}')
 
         def refuse(message: str) -> NoReturn:
             raise jinja2.TemplateError(message)

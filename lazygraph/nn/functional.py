@@ -23,7 +23,7 @@ from .attention import cached_attention, scaled_dot_product_attention
 from .convolution import causal_conv1d, conv1d, conv2d
 from .delta_rule import gated_delta_rule
 from .frame_delta import FrameFeatures, frame_delta_rule
-from .layers import dropout, embedding, linear
+from .layers import dropout, embedding, linear, one_hot, pad
 from .losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -53,7 +53,7 @@ __all__ = [
     "cross_entropy", "dropout", "elu", "embedding", "frame_delta_rule", "gated_delta_rule", "gelu",
     "glu", "hardsigmoid", "hardswish", "hardtanh", "huber_loss", "l1_loss", "layer_norm",
     "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mish",
-    "mse_loss", "nll_loss", "normalize", "relu", "relu6", "rms_norm",
+    "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "relu", "relu6", "rms_norm",
     "scaled_dot_product_attention", "sigmoid", "silu", "smooth_l1_loss", "softmax", "softplus",
     "tanh",
 ]  # fmt: skip

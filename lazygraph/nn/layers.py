@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import lazygraph as lg
 
 from .. import random
 from ..tensor import shapes
-from .common import initial, like, wide, written
+from .common import chosen, initial, like, wide, written
 from .module import Module, layer_of
+
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def linear(
@@ -41,6 +44,22 @@ class Linear(Module):
 
     def forward(self, x: lg.Tensor) -> lg.Tensor:
         return linear(x, self.weight, self.bias, precision=self.precision)
+
+
+def one_hot(indices: Any, num_classes: int) -> lg.Tensor:
+    """Rows of the identity, so that a class past the last raises IndexError."""
+    indices = lg.asarray(indices)
+    classes = lg.arange(num_classes, device=indices.device)
+    return (classes[indices][..., None] == classes).astype(lg.int64)
+
+
+def pad(x: lg.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> lg.Tensor:
+    """`pad` is what goes before and after the last axis, then the one before it, and so on."""
+    if len(pad) % 2 or len(pad) > 2 * x.ndim:
+        raise ValueError(f"pad: expected a pair for each of up to {x.ndim} axes, got {pad}")
+    widths = [(0, 0)] * (x.ndim - len(pad) // 2) + [*zip(pad[-2::-2], pad[::-2])]
+    mode = _PADDINGS[chosen("pad", "mode", mode, *_PADDINGS)]
+    return lg.pad(x, widths, mode, constant_values=0 if value is None else value)
 
 
 def embedding(indices: Any, weight: lg.Tensor, padding_idx: int | None = None) -> lg.Tensor:

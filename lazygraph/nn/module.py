@@ -70,7 +70,9 @@ class Module(Watched):
     # Layers
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return ((name, child) for name, child in vars(self).items() if isinstance(child, Module))
+        for name, value in vars(self).items():
+            if isinstance(value, Module) or not name.startswith("_"):
+                yield from _layers(name, value)
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
@@ -168,6 +170,16 @@ class Module(Watched):
         return IncompatibleKeys(sorted(own.keys() - state), sorted(state.keys() - own))
 
 
+def _layers(name: str, value: Any) -> Iterator[tuple[str, Module]]:
+    """Those in plain containers count too, or they would quietly be neither trained nor saved."""
+    if isinstance(value, Module):
+        yield name, value
+    elif isinstance(value, list | tuple | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, Module | list | tuple | dict):
+                yield from _layers(f"{name}.{key}", item)
+
+
 def _named(slots: Iterable[_Slot], remove_duplicate: bool) -> Iterator[tuple[str, lg.Tensor]]:
     seen: set[int] = set()
     for slot in slots:
@@ -186,6 +198,10 @@ def fitting(
     name: str, own: Mapping[str, lg.Tensor], given: Mapping[str, Any], strict: bool = True
 ) -> dict[str, lg.Tensor]:
     """The given values as tensors beside their namesakes, once keys and shapes are checked."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"{name}: expected a dict of tensors, as lg.load gives, got {type(given).__name__}"
+        )
     for problem, keys in [("missing", own.keys() - given), ("unexpected", given.keys() - own)]:
         if keys and strict:
             more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""

@@ -114,6 +114,11 @@ class Optimizer(Watched):
             )
         if new := [key for key in parameters if key not in self.state]:
             raise ValueError(f"{name}: {new[0]} was added after the optimiser was made")
+        if moved := [key for key, x in parameters.items() if x.device is not self.device]:
+            raise ValueError(
+                f"{name}: {moved[0]} is on {parameters[moved[0]].device}, and the optimiser on "
+                f"{self.device}; move the model before you make its optimiser"
+            )
         given = fitting(name, parameters, given, strict=False)
         for key, parameter in parameters.items():
             writable(f"{name}: {key}", parameter)

@@ -399,3 +399,20 @@ def test_the_first_call_in_each_mode_may_create_state():
 
     found = [step(lg.asarray(0)).item() for mode in [True, False] * 3 if model.train(mode)]
     assert found == [1, -1, 2, -2, 3, -3]
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_write_to_a_host_argument_is_not_lost_quietly(replay):
+    @lg.jit
+    def advance(state):
+        state += 1
+
+    with lg.configure(replay=replay):
+        for _ in range(2):  # a capture, and then a replay
+            with pytest.raises(lg.TraceError, match="writes a NumPy array"):
+                advance(np.zeros(2))
+
+
+def test_a_read_inside_numpy_names_the_callers_line():
+    with pytest.raises(lg.TraceError, match=r"test_jit\.py:\d+ reads a tensor"):
+        lg.jit(lambda x: np.linalg.norm(x))(lg.ones(2))

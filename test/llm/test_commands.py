@@ -61,7 +61,7 @@ def test_standard_input_as_people_save_it(model, run, encoding, newline):
 
 
 def test_chat_forgets_on_request_and_outlives_a_refusal(model, run):
-    given = b"a\nb\n/undo\n" + b"x" * 70 + b"\nc\n/reset\nd\n"
+    given = b"a\nb\n/undo\n" + b"x" * 70 + b"\nc\n/reset\nd\n/exit\ne\n"
     turns = [replies(model, *texts, system="S", max_tokens=8) for texts in ("a", "ab", "ac", "d")]
     wanted = turns[1] + turns[2].removeprefix(turns[0]) + turns[3]
     arguments = ("chat", "--max-tokens", "8", "--system", "S")

@@ -51,6 +51,14 @@ def test_tokenizer(load):
     assert list(islice(tokenizer.stream(ids), 20)) == list(text)
     chat = tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }}"}])
     assert tokenizer.decode(chat) == "<turn>{{ 1 + 1 }}<end><turn>"
+    assert tokenizer.decode(np.int64(ids[0])) == "n"
+    for call, message in [
+        (lambda: tokenizer.encode(["a"]), "expected one string, got list"),
+        (lambda: tokenizer.encode_chat("a"), "expected a list of"),
+        (lambda: llm.Chat(load("llama")).reply(["a"]), "must be a string, got list"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
     tokenizer.chat_template = "{{ messages.pop() }}"
     with pytest.raises(llm.ModelError, match="unsafe"):
         tokenizer.encode_chat([{"role": "user", "content": "hello"}])
@@ -63,3 +71,12 @@ def test_tokenizer(load):
 def test_bad_prompts_are_named(load, tokens, message):
     with pytest.raises(ValueError, match=message):
         load("llama").generate(tokens)
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    (config := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: str(config))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    with pytest.raises(llm.ModelError, match=r"^config\.json: model_type is 'gpt2'"):
+        llm.load("owner/model")

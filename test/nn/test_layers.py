@@ -261,3 +261,15 @@ def test_a_module_moves_to_a_device(device):
 def test_mistakes_are_named(source, inputs, error, message):
     with pytest.raises(error, match=message):
         eval(source, {**vars(nn)})(*map(lg.asarray, inputs)).numpy()
+
+
+def test_pad_and_one_hot(thorough_device):
+    x, classes = normal(1, 3, 4), np.array([[2, 0], [1, 2]])
+    cases = [((2, 0, 0, 1), "constant", 7), ((1, 2), "reflect", None)]
+    for options in [*cases, ((1, 2), "replicate", None), ((1, 2), "circular", None)]:
+        expected = torch.nn.functional.pad(torch.tensor(x), *options)
+        assert_close(functional.pad(lg.asarray(x), *options), expected)
+    expected = torch.nn.functional.one_hot(torch.tensor(classes), 3)
+    assert functional.one_hot(classes, 3).tolist() == expected.tolist()
+    with pytest.raises(IndexError):
+        functional.one_hot(classes, 2).numpy()

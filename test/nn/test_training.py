@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from oracle import open_device
 
 import lazygraph as lg
 from lazygraph import nn, optim
@@ -193,3 +194,25 @@ def test_what_would_train_or_resume_wrongly_is_refused(tmp_path):
     optimizer.momentum = 0.9
     with pytest.raises(ValueError, match="made with no momentum"):
         optimizer.step(dict(first.named_parameters()))
+
+
+def test_layers_in_plain_containers_are_trained_and_saved():
+    model = nn.Module()
+    model.stack = [nn.Linear(1, 1, bias=False), {"inner": nn.Linear(1, 1, bias=False)}]
+    model._parent = [model]
+    layers = [model.stack[0], model.stack[1]["inner"]]
+    model.load_state_dict({"stack.0.weight": [[2.0]], "stack.1.inner.weight": [[3.0]]})
+    grads = lg.grad(lambda _: layers[1](layers[0](lg.ones(1))).sum())(model)
+    optim.SGD(model, lr=1).step(grads)
+    assert [layer.weight.item() for layer in layers] == [-1, 1]
+    assert not any(layer.training for layer in (model.eval(), *layers))
+    with pytest.raises(TypeError, match=r"as lg\.load gives, got str"):
+        model.load_state_dict("model.safetensors")
+
+
+def test_a_model_that_moves_after_its_optimiser_is_made():
+    model = nn.Linear(1, 1)
+    optimizer = optim.SGD(model)
+    with pytest.raises(ValueError, match="move the model before"):
+        optimizer.step(model.to(open_device("opencl")).state_dict())
+    assert optimizer.steps.item() == 0

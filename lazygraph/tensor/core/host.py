@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import TraceError
 from ...ir import dtypes, integers
-from ...ir.origin import line_of, origin
+from ...ir.origin import caller
 from ...ir.region import Region
 from ...ir.uop import Op, UOp, ancestors
 from ...ir.view import View
@@ -45,8 +45,8 @@ def _untraced(tensor: Tensor, trace: Trace) -> Tensor:
     inputs, variables = {state for state, _ in trace.initial.values()}, freeze(nodes, set())[1]
     if not inputs.isdisjoint(nodes) or any(variable.traced for variable in variables):
         raise TraceError(
-            f"jit: {line_of(origin())} reads a tensor on the host, but its value changes from call "
-            "to call; return it from the function instead"
+            f"jit: {caller()} reads a tensor on the host, but its value changes from call "
+            "to call; return it from the function, or choose with lg.where in place of if"
         )
     clones: dict[UOp, UOp] = {}
     for node in nodes:
@@ -94,7 +94,7 @@ def check_constant(name: str, tensor: Tensor) -> None:
     record = tracing.recording
     if record and tensor.dtype in dtypes.FLOATS and record.varies(tensor._value()):
         raise TraceError(
-            f"grad: {name} at {line_of(origin())} takes a differentiated tensor through the host, "
+            f"grad: {name} at {caller()} takes a differentiated tensor through the host, "
             "where no gradient follows; use lazygraph's functions, such as lg.stack, or say that "
             "it is a constant with lg.stop_gradient or .numpy()"
         )
@@ -106,7 +106,7 @@ def for_shape(name: str, data: Any) -> np.ndarray:
         return data.numpy() if isinstance(data, Tensor) else np.asarray(data)
     except TraceError:
         raise TraceError(
-            f"{name}: at {line_of(origin())} the result's shape depends on the values of a "
+            f"{name}: at {caller()} the result's shape depends on the values of a "
             "traced tensor; use lg.where or lg.top_k, or do this outside the traced function"
         ) from None
 

@@ -15,7 +15,7 @@ from ...settings import settings
 from ..core.evaluate import lock, ordering
 from ..core.storage import tracing
 from ..tracing import trees
-from .arguments import KEY_PARTS, Arguments, flatten, unflatten, uploaded
+from .arguments import KEY_PARTS, Arguments, check_unwritten, flatten, unflatten, uploaded
 from .capture import Capture, capture
 from .names import Names
 from .watching import Switch, Watched
@@ -62,15 +62,22 @@ class Jitted:
             structure, leaves = flatten(args, kwargs)
             if (tensors := uploaded(leaves)) is not leaves:
                 args, kwargs = unflatten(structure, tensors)
-            return self._function(*args, **kwargs)
-        with lock:
-            arguments = Arguments(args, kwargs)
-            self._forget_if_outdated()
-            for known in self._captures.get(arguments.key, ()):
-                if known.accepts(arguments):
-                    self._churn -= self._churn > 0
-                    return known.replay(arguments)
-            return self._capture(arguments)
+            result = self._function(*args, **kwargs)
+        else:
+            with lock:
+                arguments = Arguments(args, kwargs)
+                leaves, tensors = arguments.leaves, arguments.tensors
+                self._forget_if_outdated()
+                for known in self._captures.get(arguments.key, ()):
+                    if known.accepts(arguments):
+                        self._churn -= self._churn > 0
+                        result = known.replay(arguments)
+                        break
+                else:
+                    result = self._capture(arguments)
+        if tensors is not leaves:
+            check_unwritten(leaves, tensors)
+        return result
 
     def _forget_if_outdated(self) -> None:
         name = self._names.rebound()

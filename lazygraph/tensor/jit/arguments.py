@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...errors import TraceError
 from ...ir.dtypes import DType
 from ...ir.integers import Int, Variable
 from ...ir.region import Region
@@ -52,6 +53,16 @@ def uploaded(leaves: list[Any]) -> list[Any]:
     return leaves
 
 
+def check_unwritten(leaves: list[Any], tensors: list[Any]) -> None:
+    """After a call. A write to an array's upload would be lost, where NumPy would keep it."""
+    for leaf, tensor in zip(leaves, tensors):
+        if leaf is not tensor and tensor._storage.use().version:
+            raise TraceError(
+                "jit: the function writes a NumPy array among its arguments, of which it has only "
+                "a copy; pass a tensor from lg.asarray, or write to x.copy()"
+            )
+
+
 class Outline(NamedTuple):
     """A tensor, with a number in place of its storage."""
 
@@ -87,16 +98,17 @@ class _Offset(Variable):
 
 
 class Arguments:
-    __slots__ = ("key", "outlines", "storages", "structure", "variables")
+    __slots__ = ("key", "leaves", "outlines", "storages", "structure", "tensors", "variables")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.structure, leaves = flatten(args, kwargs)
+        self.structure, self.leaves = flatten(args, kwargs)
+        self.tensors = uploaded(self.leaves)
         self.storages: list[Storage] = []
         self.variables = rename = Renamer()
         numbers: dict[Storage, int] = {}
         outlines: list[Outline | Int] = []
         sizes: list[int] = []
-        for leaf in uploaded(leaves):
+        for leaf in self.tensors:
             if isinstance(leaf, Symbol):
                 outlines.append(rename(leaf.expr))
                 continue

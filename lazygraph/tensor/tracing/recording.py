@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...errors import TraceError
 from ...ir import dtypes
 from ...ir.integers import Int
-from ...ir.origin import line_of, origin
+from ...ir.origin import caller
 from ...ir.scalar import COMPARISONS, ROUNDINGS, Math
 from ...ir.uop import Op, UOp, ancestors, next_serial
 from ..core.evaluate import evaluate, lock
@@ -121,7 +121,7 @@ class Recording:
         for batch in self.batches:
             if not batch.examples.keys().isdisjoint(self.since(batch.start, [value])):
                 raise TraceError(
-                    f"vmap: {line_of(origin())} reads a tensor on the host, but its value differs "
+                    f"vmap: {caller()} reads a tensor on the host, but its value differs "
                     "from example to example; return it from the function instead"
                 )
 
