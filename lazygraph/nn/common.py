@@ -11,6 +11,7 @@ import numpy as np
 import lazygraph as lg
 
 from .. import random
+from ..tensor import shapes
 
 Sizes = int | Sequence[int]  # for all axes, or for each
 
@@ -21,6 +22,7 @@ def wide(x: lg.Tensor) -> lg.Tensor:
 
 
 def like(result: lg.Tensor, x: lg.Tensor) -> lg.Tensor:
+    """In the type of `x`, or in float32 if that is not real."""
     return result.astype(lg.result_type(x, 0.0), copy=False)
 
 
@@ -35,7 +37,9 @@ def initial(shape: tuple[int, ...], inputs: int, device: Any, dtype: Any) -> lg.
 
 
 def per_axis(name: str, label: str, sizes: Any, count: int, least: int = 1) -> tuple[int, ...]:
-    each = tuple(map(operator.index, sizes if np.iterable(sizes) else [sizes] * count))
+    """A size for each of `count` axes, from one for them all or from one for each."""
+    given = shapes.listed(name, sizes, "sizes") if np.iterable(sizes) else [sizes] * count
+    each = tuple(map(operator.index, given))
     if len(each) != count or min(each) < least:
         raise ValueError(f"{name}: {label} should be {count} of {least} or more, got {sizes}")
     return each

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 import lazygraph as lg
 
+from ..tensor import shapes
 from .common import Sizes, chosen, initial, like, per_axis, wide
 from .module import Module
 from .windows import Window, windows_of
@@ -198,6 +199,7 @@ def causal_conv1d(
     if state is not None and state.shape != past:
         raise ValueError(f"causal_conv1d: expected a state of shape {past}, got {state.shape}")
     window = lg.concat([lg.zeros(past, x.dtype, x.device) if state is None else state, x], axis=1)
+    shapes.few("causal_conv1d", width, "taps")
     taps = [wide(window[:, tap : tap + time]) * weight[:, tap] for tap in range(width)]
     total = sum(taps[1:], taps[0] if bias is None else taps[0] + bias)
     if state is not None and lengths is None:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import lazygraph as lg
 
+from ..tensor import shapes
 from .activations import sigmoid
 from .common import initial
 from .layers import dropout, linear
@@ -22,10 +23,8 @@ class _Cell(NamedTuple):
 
 
 def _gru(given: lg.Tensor, kept: lg.Tensor, state: State) -> State:
-    (reset_x, update_x, new_x), (reset_h, update_h, new_h) = (
-        lg.split(given, 3, -1),
-        lg.split(kept, 3, -1),
-    )
+    reset_x, update_x, new_x = lg.split(given, 3, -1)
+    reset_h, update_h, new_h = lg.split(kept, 3, -1)
     new = lg.tanh(new_x + sigmoid(reset_x + reset_h) * new_h)
     return (new + sigmoid(update_x + update_h) * (state[0] - new),)
 
@@ -74,6 +73,7 @@ class _Recurrent(Module):
 
 
 def _bare(state: State) -> Any:
+    """As PyTorch gives it: a GRU's is a tensor, and an LSTM's a pair."""
     return state[0] if len(state) == 1 else state
 
 
@@ -92,9 +92,8 @@ class _Step(_Recurrent):
     def forward(self, x: lg.Tensor, hx: Any = None) -> Any:
         self._check(x, 2)
         state = self._start(hx, x, x.shape[:-1])
-        return _bare(
-            self.cell.advance(self._project(x, "ih"), self._project(state[0], "hh"), state)
-        )
+        given, kept = self._project(x, "ih"), self._project(state[0], "hh")
+        return _bare(self.cell.advance(given, kept, state))
 
 
 class _Stack(_Recurrent):
@@ -115,7 +114,7 @@ class _Stack(_Recurrent):
             raise ValueError(f"{type(self).__name__}: expected 1 or more layers, got {num_layers}")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        for layer in range(num_layers):
+        for layer in range(shapes.few(type(self).__name__, num_layers, "layers")):
             inputs = hidden_size * (1 + bidirectional) if layer else input_size
             for suffix in self._suffixes(layer):
                 self._add_weights(suffix, inputs, bias, device, dtype)

@@ -39,7 +39,7 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
     array = _host_array(dtypes.as_python(data), dtype)
     cpu, shape = get_device("cpu"), shapes.checked("asarray", array.shape)
     device = get_device(device)
-    home = device if device.name == "cpu" else cpu
+    home = device if device.name == "cpu" else cpu  # going on to a GPU is then a lazy transfer
     with lock:
         leaf = UOp(Op.BUFFER, (), None, shape, array.dtype, home)
         leaf.buffer = home.allocate(array.nbytes)
@@ -81,6 +81,7 @@ def _host_array(data: Any, dtype: DType | None) -> np.ndarray:
 
 
 def _has_float64_array(data: Any) -> bool:
+    """Whether float64 data has it from an array within, and not merely from Python's floats."""
     if isinstance(data, list | tuple):
         return any(_has_float64_array(item) for item in data if not isinstance(item, float | int))
     return not isinstance(data, float | int | np.generic)
@@ -100,6 +101,7 @@ def scalar(value: Any, dtype: DType, device: Device) -> UOp:
 
 
 def duplicate(x: Tensor, op: Op) -> Tensor:
+    """`x.copy()` or `x.contiguous()`, as `op` says."""
     with lock:
         return empty_like(x) if 0 in x._view.shape else Tensor._of(x._value().derive(op))
 
@@ -173,7 +175,9 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step cannot be zero")
     if any(isinstance(bound, float | np.floating) for bound in (start, stop, step)):
-        count: Any = max(math.ceil((stop - start) / step), 0)
+        if not math.isfinite(steps := (stop - start) / step):
+            raise ValueError(f"arange: there is no counting from {start} to {stop} by {step}")
+        count: Any = max(math.ceil(steps), 0)
         shapes.checked("arange", (count,))
         return asarray(start + step * np.arange(count), _or_default(dtype, float), device)
     start, stop, step = unwrap(start), unwrap(stop), int(step)
@@ -203,10 +207,7 @@ def linspace(
     (count,), dtype = shapes.as_shape("linspace", [num]), _or_default(dtype, float)
     start, stop = float(np.asarray(start)), float(np.asarray(stop))
     with np.errstate(all="ignore"):
-        return asarray(
-            np.linspace(start, stop, wrap(count), endpoint, dtype=dtype),
-            device=device,
-        )
+        return asarray(np.linspace(start, stop, wrap(count), endpoint, dtype=dtype), device=device)
 
 
 def index_grids(shape: Any, device: Any) -> list[Tensor]:

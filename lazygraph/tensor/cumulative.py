@@ -135,6 +135,7 @@ def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     parts = [part(given) for given in (prepend, x, append) if given is not None]
     x = manipulation.concat(parts, at) if n and len(parts) > 1 else x.copy()
     difference = elementwise.not_equal if x.dtype == dtypes.bool_ else elementwise.subtract
-    for _ in range(n):
+    steps = min(n, integers.greatest(x._view.shape[at]))  # after which the axis is empty
+    for _ in range(shapes.few("diff", steps, "differences")):
         x = difference(*(x[manipulation.along(at, key)] for key in (slice(1, None), slice(-1))))
     return x

@@ -17,6 +17,7 @@ from .tensor import Tensor
 
 Labels = list[Hashable]  # a letter for each axis, or for one of an ellipsis its negative position
 
+_MAX_OPERANDS = 64  # as in NumPy; choosing the order of many more products would take minutes
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
@@ -37,6 +38,7 @@ def einsum(subscripts: str, /, *operands: Any, precision: Any = None) -> Tensor:
     """NumPy's einsum. The result is always new. `precision` is as for matmul."""
     if not isinstance(subscripts, str):
         raise TypeError(f"einsum: expected subscripts in a string, got {type(subscripts).__name__}")
+    shapes.few("einsum", len(operands), "operands", _MAX_OPERANDS)
     tensors = manipulation.on_one_device("einsum", operands)
     inputs, arrow, result = subscripts.replace(" ", "").partition("->")
     if len(terms := inputs.split(",")) != len(tensors):
@@ -48,9 +50,8 @@ def einsum(subscripts: str, /, *operands: Any, precision: Any = None) -> Tensor:
     counts = Counter(label for operand in given for label in operand.labels)
     unnamed = {label for label in counts if isinstance(label, int)}
     if not arrow:
-        result = "..." + "".join(
-            sorted(c for c, n in counts.items() if isinstance(c, str) and n == 1)
-        )
+        single = (label for label, count in counts.items() if count == 1 and isinstance(label, str))
+        result = "..." + "".join(sorted(single))
     output = _labels(result, len(result.replace("...", "")) + len(unnamed))
     if len(set(output)) < len(output) or not unnamed <= set(output) <= counts.keys():
         raise ValueError(
@@ -78,7 +79,7 @@ def _contract(name: str, given: list[_Operand], output: Labels, precision: Any =
 
     for at, operand in enumerate(pending):
         pending[at] = _summed(operand, remaining(at))
-    while len(pending) > 1:
+    while len(pending) > 1:  # multiply the pair whose product is the smallest
         pairs = combinations(range(len(pending)), 2)
         a, b = min(pairs, key=lambda pair: capacity(tuple(sizes[c] for c in remaining(*pair))))
         pending[a] = _product(pending[a], pending[b], remaining(a, b), sizes, precision)
@@ -120,10 +121,8 @@ def _product(
     batch, depth = [c for c in shared if c in kept], [c for c in shared if c not in kept]
     rows, columns = ([c for c in x.labels if c not in shared] for x in (a, b))
     outer = [[label] for label in batch]
-    left, right = (
-        _grouped(a, [*outer, rows, depth], sizes),
-        _grouped(b, [*outer, depth, columns], sizes),
-    )
+    left = _grouped(a, [*outer, rows, depth], sizes)
+    right = _grouped(b, [*outer, depth, columns], sizes)
     product = linalg.matmul(left, right, precision=precision) if depth else left * right
     labels = batch + rows + columns
     return _Operand(manipulation.reshape(product, [sizes[c] for c in labels], copy=True), labels)
@@ -170,9 +169,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     """A view, with the diagonal as its last axis."""
     x = creation.as_tensor(x)
     x = manipulation.moveaxis(x, shapes.as_axes("diagonal", (axis1, axis2), x.ndim), (-2, -1))
-    (*sizes, rows, columns), (*steps, down, across), start = x[
-        ..., max(-offset, 0) :, max(offset, 0) :
-    ]._view
-    return x._with(
-        View.strided([*sizes, integers.minimum(rows, columns)], [*steps, down + across], start)
-    )
+    corner = x[..., max(-offset, 0) :, max(offset, 0) :]  # whose main diagonal is the one wanted
+    (*sizes, rows, columns), (*steps, down, across), start = corner._view
+    length = integers.minimum(rows, columns)
+    return x._with(View.strided([*sizes, length], [*steps, down + across], start))

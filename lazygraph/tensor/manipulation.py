@@ -24,9 +24,9 @@ from .tensor import Tensor
 _MAX_FUSED_PARTS = 4  # a fused concat tests every part at every element
 
 
-def _infer(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
-    """The size that -1 stands for."""
-    symbolic: list[Int] = [size for size in old if isinstance(size, Expr)]
+def _missing_size(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
+    """The size that -1 stands for. Run-time sizes must cancel, since nothing divides by them."""
+    symbolic: list[Int] = [size for size in old if isinstance(size, Expr)]  # those not cancelled
     for size in sizes:
         if size in symbolic:
             symbolic.remove(size)
@@ -43,7 +43,7 @@ def _infer(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
 def reshape(x: Any, /, shape: Any, copy: bool | None = None) -> Tensor:
     x = creation.as_tensor(x)
     old, sizes = x._view.shape, list(shapes.as_sizes("reshape", shape))
-    if sizes.count(-1) == 1 and (rest := _infer(sizes, old)) is not None:
+    if sizes.count(-1) == 1 and (rest := _missing_size(sizes, old)) is not None:
         sizes[sizes.index(-1)] = rest
     surplus = integers.product(sizes) - integers.product(old)
     for margin in (*sizes, surplus, -surplus):
@@ -154,6 +154,7 @@ def broadcast_to(x: Any, /, shape: Any, *, name: str = "broadcast_to") -> Tensor
 
 def on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
     """As tensors. Beside float64, a Python float keeps all its digits."""
+    arrays = shapes.listed(name, arrays, "tensors")
     device = elementwise.common_device(name, arrays)
     is_double = any(
         isinstance(x, Tensor | np.ndarray) and x.dtype == dtypes.float64 for x in arrays
@@ -191,6 +192,7 @@ def flip(x: Any, /, axis: Any = None) -> Tensor:
 
 
 def reinterpret(x: Tensor, dtype: Any) -> Tensor:
+    """`x.view(dtype)`. If the item sizes differ, the last axis grows or shrinks to match."""
     dtype, (shape, strides, offset) = dtypes.as_dtype(dtype), x._view
     old, new = x.dtype.itemsize, dtype.itemsize
     if old == new:
@@ -213,7 +215,9 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     if not len(arrays):
         raise ValueError("concat: expected at least one tensor")
     parts = on_one_device("concat", arrays)
-    parts, device = list(map(flatten, parts)) if axis is None else parts, parts[0].device
+    device = parts[0].device
+    if axis is None:
+        parts = list(map(flatten, parts))
     at = shapes.as_axis("concat", axis or 0, parts[0].ndim)
     outer = {x._view.shape[:at] + x._view.shape[at + 1 :] for x in parts}
     if len(outer) > 1 or any(x.ndim != parts[0].ndim for x in parts):
@@ -227,7 +231,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
         with lock:
             src = tuple(x._value() for x in parts)
             return Tensor._computed(Op.CONCAT, src, at, shape, dtype, device)
-    result = creation.empty(shape, dtype, device)
+    result = creation.empty(shape, dtype, device)  # which each part is written into by itself
     for (start, stop), part in zip(pairwise(ends), parts):
         result[along(at, slice(wrap(start), wrap(stop)))] = part
     return result
@@ -245,7 +249,8 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
 def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
     x = creation.as_tensor(x)
     axis = shapes.as_axis("unstack", axis, x.ndim)
-    return tuple(x[along(axis, at)] for at in range(x.shape[axis]))
+    count = shapes.few("unstack", x.shape[axis], "parts")
+    return tuple(x[along(axis, at)] for at in range(count))
 
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
@@ -253,11 +258,12 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     axis = shapes.as_axis("split", axis, x.ndim)
     size, cuts = x.shape[axis], indices_or_sections
     if not np.iterable(cuts):
-        sections = operator.index(cuts)
+        sections = shapes.few("split", operator.index(cuts), "sections")
         if sections < 1 or size % sections:
             raise ValueError(f"split: {size} does not divide into {sections} equal sections")
         cuts = [size // sections * n for n in range(1, sections)]
-    return [x[along(axis, slice(start, stop))] for start, stop in pairwise([0, *cuts, size])]
+    ends = [0, *shapes.listed("split", cuts, "cuts"), size]
+    return [x[along(axis, slice(start, stop))] for start, stop in pairwise(ends)]
 
 
 def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
@@ -268,15 +274,15 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
         counts = np.atleast_1d(host.for_shape("repeat", repeats))
         if counts.shape not in ((1,), (shape[at],)) or (counts < 0).any():
             raise ValueError(f"repeat: expected one count or {shape[at]}, none negative: {counts}")
-        return x[
-            along(at, np.repeat(np.arange(int(shape[at])), counts.astype(int, casting="same_kind")))
-        ]
+        sources = np.repeat(np.arange(int(shape[at])), counts.astype(int, casting="same_kind"))
+        return x[along(at, sources)]
     wider = (*shape[: at + 1], repeats, *shape[at + 1 :])
     spread = broadcast_to(expand_dims(x, at + 1), wider, name="repeat")
     return reshape(spread, (*shape[:at], shape[at] * repeats, *shape[at + 1 :]), copy=True)
 
 
 def _diagonals(x: Tensor) -> Tensor:
+    """Which diagonal each element of a matrix is on, counting up from the main one."""
     rows, columns = (creation.arange(size, device=x.device) for size in x.shape[-2:])
     return columns - rows[:, None]
 

@@ -44,7 +44,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
         raise ValueError(f"pad: mode must be constant, {', '.join(_SOURCES)}, got {mode!r}")
     values = _pairs("constant_values", constant_values, x.ndim)
     for axis, given in enumerate(_pairs("pad_width", pad_width, x.ndim)):
-        widths, shape = shapes.as_shape("pad", given), x._view.shape
+        widths = tuple(shapes.as_shape("pad", [width])[0] for width in given)
+        shape = x._view.shape
         if widths == (0, 0):
             continue
         if mode == "constant":

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.symbol import variable
+from ..ir.symbol import LIMIT, variable
 from ..runtime.device import Device
 from ..settings import settings
-from . import creation
+from . import creation, shapes
 from .core.storage import tracing
 from .jit import jit
 from .tensor import Tensor
@@ -38,6 +38,8 @@ def scan(
     if not positions:
         loop.allocate(loop.call(loop.carry.map(Tensor.copy), inputs.map(_blank_row))[1])
     elif loop.is_unrolled:
+        if tracing.is_active:  # the graph then holds every step
+            shapes.few("scan", loop.length, "traced steps")
         for position in positions:
             loop.advance(position)
     else:
@@ -92,7 +94,7 @@ def _length(inputs: _Tree, length: int | None) -> int:
         lengths[path] = operator.index(x.shape[0])
     if len(set(lengths.values())) != 1 or min(lengths.values()) < 0:
         raise ValueError(f"scan: expected one length, from xs or length, got {lengths or 'none'}")
-    return min(lengths.values())
+    return shapes.few("scan", min(lengths.values()), "steps", LIMIT)
 
 
 def _blank_row(x: Tensor) -> Tensor:

@@ -1,9 +1,11 @@
-"""Checking the shapes and axes that users give."""
+"""Checking the shapes, axes and counts that users give."""
 
 from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from ..ir.view import Shape, capacity
 from .core.storage import tracing
 
 MAX_RANK = 32
+MAX_PARTS = 1 << 20  # tensors or steps that one call handles in Python, one at a time
 
 
 def require(margin: Int, message: str, error: type[Exception] = IndexError) -> None:
@@ -26,10 +29,27 @@ def require(margin: Int, message: str, error: type[Exception] = IndexError) -> N
             tracing.trace.margins[margin] = message
 
 
+def few(name: str, count: int, what: str, limit: int = MAX_PARTS) -> int:
+    """A count that Python is about to loop over, where a huge one would hang and not fail."""
+    if operator.index(count) > limit:
+        raise ValueError(f"{name}: {count} {what} are past the limit of {limit}")
+    return count
+
+
+def listed(name: str, items: Iterable[Any], what: str) -> list[Any]:
+    """A range or a lazy tensor can hold any number of items at no cost, and a list cannot."""
+    few(name, operator.length_hint(items), what)
+    found = list(islice(items, MAX_PARTS + 1))
+    few(name, len(found), f"or more {what}")
+    return found
+
+
 def as_sizes(name: str, shape: Any) -> Shape:
     """A size or a sequence of them, of any sign."""
     try:
-        return tuple(map(unwrap, shape if np.iterable(shape) else [shape]))
+        if isinstance(shape, tuple | list):
+            return tuple(map(unwrap, shape))
+        return tuple(map(unwrap, listed(name, shape, "sizes") if np.iterable(shape) else [shape]))
     except TypeError:
         raise TypeError(f"{name}: a shape must be made of integers, got {shape!r}") from None
 

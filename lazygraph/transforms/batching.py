@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..ir import dtypes
 from ..ir.integers import Int, greatest
 from ..ir.region import Region
+from ..ir.symbol import wrap
 from ..ir.uop import Call, Op, Ramp, UOp, targets
 from ..ir.view import Shape, View, capacity
 from ..lang.axes import Counter
@@ -16,6 +17,7 @@ from ..lang.instructions import Instruction, Load, Store
 from ..lang.printer import describe
 from ..lang.program import Native, Program
 from ..lang.rewrite import Rewriter
+from ..tensor import shapes
 from ..tensor.manipulation import broadcast_to
 from ..tensor.tracing.recording import Batch, readable
 from ..tensor.tracing.standins import tensor_of
@@ -145,7 +147,7 @@ def _call(batcher: Batcher, node: UOp) -> UOp:
         limits = tuple(at.shifted(example * step) for at, step in zip(call.limits, steps))
         return node.like(states(), call._replace(offsets=offsets, limits=limits))
 
-    last = operator.index(batcher.size) - 1  # type: ignore[arg-type]
+    last = shapes.few("vmap", operator.index(wrap(batcher.size)), "hand-written calls") - 1
     for example in range(last):
         effect = one(example)
         batcher.targets |= {x: batcher.target(x).derive(Op.AFTER, effect) for x in written}

@@ -16,7 +16,7 @@ import numpy as np
 from ..ir.integers import ceil_div, greatest, product
 from ..ir.uop import UOp
 from ..ir.view import View, capacity
-from ..tensor import Tensor
+from ..tensor import Tensor, shapes
 from ..tensor.creation import zeros
 from ..tensor.manipulation import along, concat, flip
 
@@ -151,6 +151,7 @@ def _without_overlap(value: Tensor, view: View) -> list[tuple[Tensor, View]]:
     if not cuts:
         raise NotImplementedError("grad: windows that overlap must have a fixed size or count")
     axis, length = min(cuts, key=lambda cut: ceil_div(sizes[cut[0]], cut[1]))
+    shapes.few("grad", ceil_div(sizes[axis], length), "overlapping windows")
     pieces = []
     for start in range(0, sizes[axis], length):
         piece = value[along(axis, slice(start, start + length))]
