@@ -100,16 +100,18 @@ def dropout(
         return x
     is_kept = random.uniform(x.shape, device=x.device) >= p
     scale = 1 / (1 - p) if p < 1 else 0.0
-    return written(
-        like(wide(x) * lg.where(is_kept, lg.full_like(wide(x), scale), 0), x), x, inplace
-    )
+    factors = lg.where(is_kept, lg.full_like(wide(x), scale), 0)
+    return written(like(wide(x) * factors, x), x, inplace)
 
 
 def flatten(x: lg.Tensor, start_dim: int = 1, end_dim: int = -1) -> lg.Tensor:
     first, last = (shapes.as_axis("Flatten", axis, x.ndim) for axis in (start_dim, end_dim))
     if first > last:
         raise ValueError(f"Flatten: start_dim {start_dim} comes after end_dim {end_dim}")
-    return x.reshape(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    merged = x.shape[first : last + 1]
+    has_gaps = not all(isinstance(size, int) for size in merged[1:])  # after each run-time size
+    shape = (*x.shape[:first], math.prod(merged), *x.shape[last + 1 :])
+    return x.reshape(shape, copy=has_gaps or None)
 
 
 class Identity(Module):

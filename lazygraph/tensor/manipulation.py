@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -24,27 +25,37 @@ from .tensor import Tensor
 _MAX_FUSED_PARTS = 4  # a fused concat tests every part at every element
 
 
-def _missing_size(sizes: list[Int], old: tuple[Int, ...]) -> Int | None:
-    """The size that -1 stands for. Run-time sizes must cancel, since nothing divides by them."""
-    symbolic: list[Int] = [size for size in old if isinstance(size, Expr)]  # those not cancelled
+def _factors(sizes: Iterable[Int]) -> tuple[int, Counter[Int]]:
+    """A product of sizes as a whole number times some run-time sizes: `2 * n` is 2 times `n`."""
+    whole, run_time = 1, Counter[Int]()
     for size in sizes:
-        if size in symbolic:
-            symbolic.remove(size)
-        elif isinstance(size, Expr):
-            return None
-    given, whole = (
-        integers.product(n for n in group if isinstance(n, int) and n != -1)
-        for group in (sizes, old)
-    )
-    total = integers.product(symbolic) * whole
-    return total // given if given != 0 and total % given == 0 else None
+        if isinstance(size, int):
+            whole *= size
+        else:
+            multiple = math.gcd(size.constant, *size.terms.values())
+            whole *= multiple
+            run_time[size // multiple] += 1
+    return whole, run_time
+
+
+def _missing_size(old: Shape, sizes: list[Int]) -> Int | None:
+    """The size that -1 stands for. Run-time sizes must cancel, since nothing divides by them."""
+    whole, run_time = _factors(old)
+    given, cancelled = _factors(size for size in sizes if size != -1)
+    total = integers.product((run_time - cancelled).elements()) * whole
+    return total // given if cancelled <= run_time and given and total % given == 0 else None
 
 
 def reshape(x: Any, /, shape: Any, copy: bool | None = None) -> Tensor:
     x = creation.as_tensor(x)
     old, sizes = x._view.shape, list(shapes.as_sizes("reshape", shape))
-    if sizes.count(-1) == 1 and (rest := _missing_size(sizes, old)) is not None:
-        sizes[sizes.index(-1)] = rest
+    if sizes.count(-1) == 1:
+        if (missing := _missing_size(old, sizes)) is not None:
+            sizes[sizes.index(-1)] = missing
+        elif Expr in map(type, (*old, *sizes)):
+            raise ValueError(
+                f"reshape: making {old} into {shape}, no size fits -1 for every run-time size"
+            )
     surplus = integers.product(sizes) - integers.product(old)
     for margin in (*sizes, surplus, -surplus):
         shapes.require(margin, f"reshape: cannot make shape {old} into {shape}", ValueError)

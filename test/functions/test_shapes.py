@@ -5,6 +5,7 @@ import pytest
 from oracle import assert_same, open_device
 
 import lazygraph as lg
+from lazygraph import nn
 
 X = np.arange(4 * 5 * 6, dtype=np.int32).reshape(4, 5, 6)
 S = np.s_
@@ -182,3 +183,18 @@ def test_transposing_part_of_a_run_time_square(where):
     for size in (150, 131, 17, 0):
         part = x[: (n := lg.variable("n", 0, 150).bind(size)), :n]
         assert_same(part - part.T, array[:size, :size] - array[:size, :size].T)
+
+
+def test_merging_an_inner_run_time_size_gives_numpys_answer_or_says_why_not():
+    array, rows = np.arange(32).reshape(2, 4, 4), lg.variable("n", 1, 4)
+
+    @lg.jit
+    def merged(x, n):
+        return x[:, :n].reshape(2 * n, -1, copy=True), nn.Flatten(0)(x[:, :n])
+
+    for n in (3, 1):
+        matrix, flat = merged(array, rows.bind(n))
+        assert matrix.tolist() == array[:, :n].reshape(2 * n, -1).tolist()
+        assert flat.tolist() == array[:, :n].ravel().tolist()
+    with pytest.raises(ValueError, match="no size fits -1 for every run-time size"):
+        lg.asarray(array)[0, 0, : rows.bind(2)].reshape(-1, 2)

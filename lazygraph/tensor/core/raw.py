@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass
+from typing import cast
 
 from ...errors import StaleError, TraceError
 from ...ir.uop import Op, UOp
@@ -24,7 +25,7 @@ class _Place:
 
     @property
     def value(self) -> UOp:
-        return self.snapshot._storage.state
+        return cast(Storage, self.snapshot._storage).state  # a copy's is never a stand-in
 
     def __str__(self) -> str:
         return f"version {self.version} on {self.snapshot.device}"
