@@ -1,6 +1,8 @@
 """The example models against their PyTorch originals, with small random weights."""
 
+import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +33,33 @@ def assert_agree(model, peer, *inputs):
     np.testing.assert_allclose(model.eval()(*map(lg.asarray, inputs)).numpy(), expected, atol=1e-4)
 
 
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example as a command, and gives its lines. What it downloads is in `tmp_path`."""
+    hub = pytest.importorskip("huggingface_hub")
+    monkeypatch.setattr(hub, "hf_hub_download", lambda repository, name: str(tmp_path / name))
+
+    def run(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example.__name__, *map(str, arguments)])
+        example.main()
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
 def test_resnet():
     model, peer = resnet.ResNet18(), torch_models.ResNet18()
     model.load_state_dict(state_of(peer), assign=True)
     assert_agree(model, peer, random.standard_normal((1, 3, 40, 33), np.float32))
+
+
+def test_resnet_names_the_likeliest_classes(run, tmp_path, monkeypatch):
+    peer, image = torch_models.ResNet18(), random.standard_normal((1, 3, 40, 33), np.float32)
+    lg.save(state_of(peer), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate(range(1000)))}))
+    monkeypatch.setattr(resnet, "read_image", lambda path: lg.asarray(image))
+    expected = peer.eval()(torch.tensor(image))[0].topk(5).indices.tolist()
+    assert [int(line.split()[1]) for line in run(resnet, "photo.jpg")] == expected
 
 
 def test_an_image_reads_alike_however_it_was_saved(tmp_path):
@@ -55,6 +80,30 @@ def test_minilm():
     model, peer = minilm.MiniLM(1, 50), torch_models.MiniLM(1, 50)
     model.load_state_dict(minilm.from_bert(state_of(peer.bert)))
     assert_agree(model, peer, random.integers(0, 50, (2, 7)), np.array([7, 3]))
+
+
+def test_minilm_compares_sentences(run, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    tokenizers, peer = pytest.importorskip("tokenizers"), torch_models.MiniLM(1, 50)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(50)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(tmp_path / "tokenizer.json"))
+    lg.save(state_of(peer.bert), tmp_path / "model.safetensors")
+    monkeypatch.setattr(minilm, "MiniLM", partial(minilm.MiniLM, 1, 50))
+    tokens = torch.tensor([[1, 2, 3, 4, 5, 6, 7], [9, 8, 7, 0, 0, 0, 0]])
+    vectors = peer.eval()(tokens, torch.tensor([7, 3])).detach()
+    shown = [line.split()[:2] for line in run(minilm, "1 2 3 4 5 6 7", "9 8 7")]
+    np.testing.assert_allclose(np.array(shown, float), vectors @ vectors.T, atol=0.0051)
+
+
+def test_the_delta_model_learns_a_text_and_resumes(run, tmp_path, monkeypatch):
+    small = {"BATCH": 2, "TIME": 9, "LanguageModel": partial(train_delta.LanguageModel, 32, 1)}
+    for name, value in small.items():
+        monkeypatch.setattr(train_delta, name, value)
+    (text := tmp_path / "text").write_text("one two " * 20)
+    for steps in (600, 0):  # the second run only loads what the first learnt
+        lines = run(train_delta, text, "--steps", steps, "--checkpoint", tmp_path / "saved")
+        assert "\n".join(lines).count("one two") > 25
 
 
 def test_the_delta_model_has_the_gradients_of_transformers():
