@@ -41,7 +41,7 @@ class _Slot(NamedTuple):
 
 
 class Module(Watched):
-    """Its parameters are its tensor attributes, except buffers and names that start with `_`.
+    """A layer. Its tensors are parameters, except buffers and names that start with `_`.
 
     `jit` sees writes to them, and the rebinding of any attribute.
     """

@@ -48,7 +48,7 @@ def update(parameter: Any, grad: Any, state: Any, factors: Any, rule: Any, block
 
 
 class Optimizer(Watched):
-    """A subclass names what it keeps for each parameter, and defines `factors` and `update`."""
+    """A subclass names the state that each parameter has, and defines `factors` and `update`."""
 
     def __init__(self, params: Any, lr: float, kept: tuple[str, ...]) -> None:
         self.params = list(params) if isinstance(params, Iterator) else params
@@ -137,7 +137,7 @@ class Optimizer(Watched):
         return {"lr": self._lr, "step": self._steps, **dict(named_tensors(self.state))}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Nothing changes unless the keys and shapes all match."""
+        """Restore the state in place. Nothing changes unless the keys and shapes all match."""
         own = self.state_dict()
         for key, value in fitting("load_state_dict", own, state).items():
             own[key].assign(value)
