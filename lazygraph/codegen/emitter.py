@@ -177,8 +177,8 @@ class Emitter(ABC):
         """An integer that the compiler must keep, and not work out again inside a loop."""
         return value
 
-    def riffle(self, a: Register, b: Register, first: int) -> Register:
-        """Lanes of `a` and of `b` in turn, from `first` on. Only a lone thread is asked for it."""
+    def permute(self, a: Register, b: Register | None, lanes: list[int]) -> Register:
+        """These lanes of the two, counted from `a`'s first. Only a lone thread is asked for it."""
         raise NotImplementedError
 
     def scale(self, value: Register, twos: Register) -> Register:

@@ -17,6 +17,14 @@ class FrameTiles(NamedTuple):
     columns: int
 
 
+class SortTiles(NamedTuple):
+    """Those of a sorting network."""
+
+    lanes: int  # of a vector
+    together: int  # groups of vectors that a task takes at once
+    chunk: int  # bytes of a row, that one task sorts
+
+
 @dataclass(frozen=True)
 class Tiles:
     """Tile sizes, in elements. A triple is rows, columns and depth."""
@@ -40,6 +48,7 @@ class Tiles:
     delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
     across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
     scan: int = 256  # elements that a task's running total takes at once
+    sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
     def attention_blocks(self, is_half: bool, queries: int, head: int) -> tuple[int, int]:
@@ -64,7 +73,8 @@ CPU_TILES = Tiles(
     delta_step_columns=256,
     matmul_bytes=(258, 32, 4096),
     across=1024,
-    scan=1,
+    scan=64,
+    sort=SortTiles(lanes=16, together=1, chunk=512 << 10),
     ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(

@@ -1,7 +1,7 @@
-"""Sorting and top-k. Kernels find the positions and a gather moves the values.
+"""Sorting and top-k, by way of integer *keys* in the order of the elements.
 
-An element becomes a *word*: a 32-bit key above its 32-bit position. No two words are equal, so
-every sort is stable.
+To find positions, a key becomes a *word*: its 32 bits above the 32 of its position. No two words
+are equal, so every sort is stable. `sort` needs none, and turns the sorted keys back into elements.
 """
 
 from __future__ import annotations
@@ -11,10 +11,13 @@ import operator
 from typing import Any, NamedTuple
 
 from ..ir import dtypes, integers
-from . import creation, elementwise, indexing, manipulation, merge_sort, padding, reductions, shapes
+from ..ir.dtypes import DType
+from . import bitonic, creation, elementwise, indexing, manipulation, padding, reductions, shapes
 from .tensor import Tensor
+from .tracing.recording import derivative_order
 
 _POSITION = 2**32 - 1  # the bits of a word that hold it
+_FEW = 256  # words, which are sorted sooner than they are thinned out
 
 
 class TopK(NamedTuple):
@@ -22,16 +25,51 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
+def _key_type(x: Tensor) -> DType:
+    return dtypes.int64 if x.dtype.itemsize == 8 else dtypes.int32
+
+
+def _float_bits(x: Tensor) -> Tensor:
+    return elementwise.bitcast(x.astype(dtypes.accumulator(x.dtype), copy=False), _key_type(x))
+
+
 def _keys(x: Tensor, descending: bool) -> Tensor:
-    """int32 or int64 in the order of the elements. Both zeros are equal, and NaN is greatest."""
-    signed = dtypes.int64 if x.dtype.itemsize == 8 else dtypes.int32
-    least, greatest = dtypes.limits(signed)
+    """Both zeros are equal, and NaN is greatest."""
+    least, greatest = dtypes.limits(signed := _key_type(x))
     if x.dtype in dtypes.FLOATS:
-        bits = elementwise.bitcast(x.astype(dtypes.accumulator(x.dtype), copy=False), signed)
+        bits = _float_bits(x)
         keys = elementwise.where(x != x, greatest, elementwise.where(bits < 0, least - bits, bits))
     else:
         keys = x.astype(signed) ^ least if x.dtype in dtypes.UNSIGNED else x.astype(signed)
     return ~keys if descending else keys
+
+
+def _sorted_integers(x: Tensor, descending: bool) -> Tensor:
+    flips = (dtypes.limits(_key_type(x))[0] if x.dtype in dtypes.UNSIGNED else 0) ^ -descending
+    return (bitonic.sorted_rows(x.astype(_key_type(x)) ^ flips) ^ flips).astype(x.dtype)
+
+
+def _spare_keys(x: Tensor) -> int:
+    """Of each sign, once all NaNs are one."""
+    return (
+        dtypes.limits(_key_type(x))[1] - 1 - dtypes.to_bits(math.inf, dtypes.accumulator(x.dtype))
+    )
+
+
+def _sorted_floats(x: Tensor, descending: bool) -> Tensor:
+    """Zeros are equal and yet differ, so they get the spare keys, by position and then sign."""
+    (least, greatest), spare = dtypes.limits(_key_type(x)), _spare_keys(x)
+    bits, flips = _float_bits(x), -descending
+    size, sign = bits & greatest, bits >> 8 * bits.dtype.itemsize - 1
+    positions = creation.arange(x._view.shape[-1], dtype=bits.dtype, device=x.device)
+    keys = elementwise.where(x != x, greatest, size + spare ^ sign) ^ flips
+    keys = bitonic.sorted_rows(elementwise.where(size == 0, 2 * positions - sign - spare, keys))
+
+    sign = (keys ^ flips) >> 8 * bits.dtype.itemsize - 1
+    size = (keys ^ flips ^ sign) - spare
+    bits = elementwise.where(size > 0, size | sign & least, (keys + spare & 1) * least)
+    values = elementwise.bitcast(bits, dtypes.accumulator(x.dtype))
+    return elementwise.where(values != values, math.nan, values).astype(x.dtype)
 
 
 def _words(keys: Tensor) -> Tensor:
@@ -44,7 +82,7 @@ def _words(keys: Tensor) -> Tensor:
 def _order(keys: Tensor) -> Tensor:
     """Long keys are sorted by their lower halves, and then by their upper ones."""
     if keys.dtype == dtypes.int32:
-        return merge_sort.sorted_words(_words(keys)) & _POSITION
+        return bitonic.sorted_rows(_words(keys)) & _POSITION
     lower = _order(_keys(keys.astype(dtypes.uint32), descending=False))
     upper = _order((indexing.take_along_axis(keys, lower) >> 32).astype(dtypes.int32))
     return indexing.take_along_axis(lower, upper)
@@ -75,7 +113,10 @@ def sort(
     x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
     rows, at = _rows("sort", x, axis)
-    return _restored(indexing.take_along_axis(rows, argsort(rows, descending=descending)), at)
+    is_float, size = rows.dtype in dtypes.FLOATS, integers.greatest(rows._view.shape[-1])
+    if 0 in rows._view.shape or (is_float and (derivative_order() or size > _spare_keys(rows))):
+        return _restored(indexing.take_along_axis(rows, argsort(rows, descending=descending)), at)
+    return _restored((_sorted_floats if is_float else _sorted_integers)(rows, descending), at)
 
 
 def top_k(x: Any, k: int, /, axis: int | None = -1, *, largest: bool = True) -> TopK:
@@ -95,11 +136,11 @@ def _least_words(words: Tensor, count: int) -> Tensor:
     """They all lie in the `count` groups whose own least words are least, so few are sorted."""
     *rows, size = words.shape
     group = math.isqrt(size // count)
-    if size > merge_sort.RUN and group > 2:
+    if group > 2 and size > _FEW:
         widths = [*[(0, 0)] * len(rows), (0, -size % group)]
-        padded = padding.pad(words, widths, constant_values=merge_sort.LAST)
+        padded = padding.pad(words, widths, constant_values=dtypes.limits(words.dtype)[1])
         groups = padded.reshape(*rows, integers.ceil_div(size, group), group)
-        best = merge_sort.sorted_words(reductions.min(groups, -1))[..., :count]
+        best = bitonic.sorted_rows(reductions.min(groups, -1))[..., :count]
         chosen = indexing.take_along_axis(groups, ((best & _POSITION) // group)[..., None], -2)
         words = chosen.reshape(*rows, count * group)
-    return merge_sort.sorted_words(words)[..., :count]
+    return bitonic.sorted_rows(words)[..., :count]

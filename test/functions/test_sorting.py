@@ -37,6 +37,23 @@ def test_sort_along_any_axis(device, shape, axis):
     assert_same(lg.argsort(x, axis), np.argsort(x, axis, stable=True))
 
 
+@pytest.mark.parametrize("size", [1, 2, 3, 33, 65, 129, 1 << 12, 1_100_000])
+def test_sort_keeps_zeros_in_order_both_ways(size):
+    """The sizes end in a block, a pass, a chunk, and two passes over a whole row."""
+    x = awkward(size, "float32")
+    x[::3] = np.random.default_rng(2).normal(size=len(x[::3]))
+    for descending, order in ((False, np.argsort(x, stable=True)), (True, descending_order(x))):
+        got, expected = lg.sort(x, descending=descending).numpy(), x[order]
+        assert np.array_equal(got, expected, equal_nan=True)
+        assert np.array_equal(np.signbit(got[got == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int32", "uint64"])
+def test_integers_sort_descending(dtype):
+    x = awkward(300, "int8") > 0 if dtype == "bool" else awkward(300, dtype)
+    assert_same(lg.sort(x, descending=True), np.sort(x)[::-1])
+
+
 def test_sort_of_nothing_and_of_bools():
     assert lg.sort(lg.zeros((2, 0))).shape == (2, 0)
     assert lg.argsort([True, False, True, False]).tolist() == [1, 3, 0, 2]

@@ -204,8 +204,23 @@ class Sweeper(Indexer):
         source = Point(point.at | {along: there}, point.lane, point.trips)
         margins = (offset, along.extent - 1 - offset, *source.margins((along,)))
         mask = _all_of(self.holds(margin, point) for margin in dict.fromkeys(margins))
+        if self.layouts.threads == 1 and (lanes := _source_lanes(point, along, offset)):
+            taken = self.emitter.permute(self.read(take.operand, point), None, lanes)
+            return taken if mask is None else mask.select(taken, 0)
         access = self.access(home.array, take.dtype, home.address(source), point, mask=mask)
         return self.load(access, take.dtype)
+
+
+def _source_lanes(point: Point, along: Axis, offset: Int) -> list[int] | None:
+    """Of the point's own vector, if it holds all that is taken from these offsets on an axis."""
+    if along not in point.at or integers.stride(point.at[along].offset, point.lane) != 1:
+        return None
+    within = offset - point.at[along].offset + point.lane.expr
+    if set(leaves(within)) != {point.lane}:
+        return None
+    lanes = [integers.evaluate(within, {point.lane: lane}) for lane in range(point.width)]
+    is_held = point.width >= along.extent or all(0 <= lane < point.width for lane in lanes)
+    return [lane % point.width for lane in lanes] if is_held else None
 
 
 def _all_of(tests: Iterable[Register | None]) -> Register | None:

@@ -119,7 +119,8 @@ def lower_turn(
 def _transposed(lines: list[Register]) -> list[Register]:
     """Each round of riffles moves one bit of an element's line number into its lane number."""
     emitter, half = lines[0].emitter, len(lines) // 2
+    riffles = [[at + n // 2 + n % 2 * len(lines) for n in range(len(lines))] for at in (0, half)]
     for _ in range(half.bit_length()):
         pairs = zip(lines[:half], lines[half:])
-        lines = [emitter.riffle(a, b, first) for a, b in pairs for first in (0, half)]
+        lines = [emitter.permute(a, b, lanes) for a, b in pairs for lanes in riffles]
     return lines
