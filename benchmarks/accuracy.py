@@ -12,6 +12,7 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
+from measuring import heading, row
 
 from lazygraph import llm
 from lazygraph.cli import DEFAULT_MODEL
@@ -24,7 +25,7 @@ def score(label, logits, wanted):
     theirs, ours = wanted.log_softmax(-1), got.log_softmax(-1)
     divergence = (theirs.exp() * (theirs - ours)).sum(-1).mean()
     error = (got - wanted).norm() / wanted.norm()
-    print(f"{label}: error {error:.2g}, mean KL {divergence:.2g}, {len(got)} tokens", flush=True)
+    row(label, f"{error:.2g}", f"{divergence:.2g}")
 
 
 def score_files(options, tokens, wanted):
@@ -52,6 +53,7 @@ def main():
         tokens = tokenizer.encode(file.read())[:512]
         wanted = oracle(torch.tensor([tokens])).logits[0].double()
 
+    heading(f"On {len(tokens)} tokens", "Error", "Mean KL divergence")
     for exact in (False, True):
         model = llm.load(options.model, options.device, exact=exact)
         score(f"exact={exact}", model.logits(tokens), wanted)
@@ -64,7 +66,7 @@ def main():
         reply = oracle.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=64)
         reply = reply[0, len(prompt) :].tolist()
         np.testing.assert_equal(list(model.generate(prompt, len(reply), ignore_eos=True)), reply)
-        print(f"the same {len(reply)} greedy tokens for {question!r}")
+        print(f"\nThe same {len(reply)} greedy tokens for {question!r}")
 
 
 if __name__ == "__main__":

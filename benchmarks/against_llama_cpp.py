@@ -5,14 +5,10 @@ and the better counts. Needs the `llm` and `bench` extras, and about 15 GB of di
 """
 
 import argparse
-import compileall
 import itertools
-import os
 import random
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,6 +17,7 @@ from typing import NamedTuple
 import gguf_writer
 import llama_cpp
 import numpy as np
+from measuring import heading, row, seconds
 
 import lazygraph as lg
 from lazygraph import llm
@@ -31,12 +28,6 @@ from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
 STEPS, TURNS = 8, 5  # decoding's turns are short, so each repeat has several
-FIRST_TOKEN = """
-import sys, time
-from lazygraph import llm
-next(llm.load(sys.argv[1]).generate([1] * 16))
-print(time.time())
-"""
 
 
 def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
@@ -169,12 +160,6 @@ class Reader:
             self.step()
 
 
-def seconds(action, *arguments, clock=time.perf_counter):
-    began = clock()
-    action(*arguments)
-    return clock() - began
-
-
 def rates(case, engines, prompt, repeats):
     if case.phase == "prefill":
         count, turns = len(prompt), [(engine.prefill, prompt) for engine in engines]
@@ -205,21 +190,8 @@ def compare(path, group, options):
         engines = [ours, *peers, Reader(path)][: 4 if case.phase == "decode" else 3]
         rate, *others = rates(case, engines, prompt[: case.tokens], options.repeats)
         share = f"{rate / others.pop():.0%}" if case.phase == "decode" else ""
-        ratio = f"{rate / max(others):.2f} | {case.target}"
-        print(f"| {case} | {rate:,.1f} | {max(others):,.1f} | {ratio} | {share} |", flush=True)
-
-
-def first_token(path, options):
-    compileall.compile_dir(Path(lg.__file__).parent, quiet=1)  # as installing it does
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {"LAZYGRAPH_CACHE": cache, "LAZYGRAPH_THREADS": str(options.threads)}
-
-        def run():
-            began, command = time.time(), [sys.executable, "-c", FIRST_TOKEN, path]
-            return float(subprocess.check_output(command, env=os.environ | settings)) - began
-
-        cold, cached = run(), statistics.median(run() for _ in range(3))
-    print(f"first token, from starting Python: {cold:.1f} s cold and {cached:.1f} s cached")
+        peer = max(others)
+        row(case, f"{rate:,.1f}", f"{peer:,.1f}", f"{rate / peer:.2f}", case.target, share)
 
 
 def crowded(path, options):
@@ -233,10 +205,11 @@ def crowded(path, options):
 
     runs = [[turn(n * options.threads) for n in (1, 2)] for _ in range(TURNS * options.repeats)]
     usual, doubled = map(statistics.median, zip(*runs))
-    print(f"decode with twice the threads: {usual / doubled:.2f} of its rate")
+    heading("Threads", "lazygraph", "Target")
+    row("decode with twice as many, as a share of the usual rate", f"{usual / doubled:.2f}", 0.5)
     time.sleep(0.1)
     idle = seconds(time.sleep, 1, clock=time.process_time)
-    print(f"an idle pool: {idle * 1e3:.1f} ms of processor time in a second")
+    row("processor time in an idle second", f"{idle * 1e3:.1f} ms", "none")
 
 
 def main():
@@ -251,16 +224,14 @@ def main():
     SHAPES.update(drawn_shape(draw) for _ in range(3))
     wanted = [case for case in cases([*SHAPES][1:]) if re.search(options.pattern, str(case))]
 
-    print(f"{options.threads} threads of {lg.get_device('cpu').description}, seed {options.seed}\n")
-    print("| Model | Weights | Case | lazygraph | llama.cpp | Ratio | Target | Of bandwidth |")
-    print("|---" * 8 + "|")
+    print(f"\n{options.threads} threads of {lg.get_device('cpu').description}, seed {options.seed}")
+    heading("Model", "Weights", "Case", "lazygraph", "llama.cpp", "Ratio", "Target", "Of bandwidth")
     with tempfile.TemporaryDirectory() as temporary, lg.configure(threads=options.threads):
         folder = options.folder or temporary
         for key, group in itertools.groupby(wanted, lambda case: case[:2]):
             compare(file_of(folder, *key), list(group), options)
-        for measure in (first_token, crowded):
-            if re.search(options.pattern, measure.__name__):
-                measure(file_of(folder, QWEN35, "Q8_0"), options)
+        if re.search(options.pattern, "crowded"):
+            crowded(file_of(folder, QWEN35, "Q8_0"), options)
 
 
 if __name__ == "__main__":

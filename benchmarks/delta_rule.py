@@ -1,10 +1,8 @@
 """The gated delta rule on the CPU, beside transformers' PyTorch form, in float32 and in one run."""
 
-import statistics
-import time
-
 import numpy as np
 import torch
+from measuring import heading, in_turns, milliseconds, row
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 import lazygraph as lg
@@ -12,15 +10,6 @@ from lazygraph.nn.functional import gated_delta_rule
 from lazygraph.runtime.quotas import default_threads
 
 TOKENS, HEADS, DIM = 3072, 16, 128
-
-
-def median_seconds(action):
-    times = []
-    for _ in range(7):
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
 
 
 def main():
@@ -39,8 +28,10 @@ def main():
         return torch_chunk_gated_delta_rule(*peers, use_qk_l2norm_in_kernel=True)[0]
 
     np.testing.assert_allclose(ours().numpy(), theirs().numpy(), atol=1e-5)
-    a, b = median_seconds(ours), median_seconds(theirs)
-    print(f"lazygraph {a * 1e3:.1f} ms, transformers {b * 1e3:.1f} ms: {b / a:.1f} times as fast")
+    times = in_turns({"lazygraph": ours, "transformers": theirs}, rounds=5)
+    heading("Case, in ms", *times, "Ratio")
+    ratio = times["transformers"] / times["lazygraph"]
+    row(f"{TOKENS:,} tokens", *map(milliseconds, times.values()), f"{ratio:.1f}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Write a Llama, a Qwen3 or a Qwen3.5 as a GGUF file, for both us and llama.cpp to run."""
 
 import ctypes
+import itertools
 import re
 
 import gguf
 import llama_cpp
 import numpy as np
 from llama_cpp._logger import set_verbose
+from tokenizers.pre_tokenizers import ByteLevel
 
 from lazygraph.llm import loading
 from lazygraph.llm.config import head_dim
@@ -111,10 +113,36 @@ def write(path, config, weights):
         else:
             raw = np.ascontiguousarray(array.astype("bfloat16", copy=False)).view(np.uint8)
             writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    finish(writer)
+
+
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def with_tokenizer(source, path):
+    """The file itself, or a copy with a made-up tokenizer in which every word has a merge."""
+    if "tokenizer.ggml.tokens" in (reader := gguf.GGUFReader(source)).fields:
+        return source
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.", "tokenizer.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    size = next(int(t.shape[1]) for t in reader.tensors if t.name == "token_embd.weight")
+    letters = (word for n in itertools.count(2) for word in itertools.product("Ġetaoin", repeat=n))
+    words = list(map("".join, itertools.islice(letters, size - 256)))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen35")
+    writer.add_token_list(sorted(ByteLevel.alphabet()) + words)
+    writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in words])
+    writer.add_chat_template("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    finish(writer)
+    return path
 
 
 def convert(name, path):

@@ -1,94 +1,90 @@
-"""Peak memory, and seconds from a process's start to its first token, for GGUF files.
+"""Seconds from starting Python to the first token of a GGUF file, and peak memory. Linux only.
 
-With no file, it writes Qwen3.5-0.8B's shape in BF16. A file that has no tokenizer is given one as
-large as its vocabulary, since a real file pays for that too. Each runs twice, to warm the caches.
+With no file, it takes Qwen3.5-0.8B's shape in three formats. A file that has no tokenizer is given
+one as large as its vocabulary, and a chat template, since a real file pays for those too.
 """
 
 import argparse
-import itertools
-import json
-import string
+import compileall
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import gguf
 import gguf_writer
-from rich.console import Console
-from rich.table import Table
+from against_llama_cpp import QWEN35, file_of
+from measuring import heading, row
 
-from lazygraph.llm import bench
-from lazygraph.llm.config import Config
+import lazygraph as lg
 
+PROMPT = "Name three rivers."
+TARGETS = ("12", "3")  # seconds, with an empty cache and a warm one
 ALLOWANCE = 400e6  # bytes, beside the file and the state
-USER = """
-import json, sys, time
-from lazygraph import llm
-
-model = llm.load(sys.argv[1], "cpu")
-loaded = time.time()
-list(model.generate(model.tokenizer.encode("Name three rivers."), 1, ignore_eos=True))
-first = time.time()
+COMMAND = ["-m", "lazygraph", "generate", PROMPT, "--device=cpu", "--max-tokens=1", "--model"]
+LOAD = "import sys; from lazygraph import llm; model = llm.load(sys.argv[1], 'cpu')"
+FIRST = f"{LOAD}; print(next(model.generate(model.tokenizer.encode({PROMPT!r}))), flush=True)"
+PEAK = f"""{LOAD}
 list(model.generate(list(range(1000)), 32, ignore_eos=True))
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([loaded, first, int(peak.split()[1]) * 1024, model.state_bytes]))
+print(int(peak.split()[1]) * 1024, model.state_bytes)
 """
 
 
-def with_tokenizer(source, target):
-    if "tokenizer.ggml.tokens" in (reader := gguf.GGUFReader(source)).fields:
-        return source
-    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.", "tokenizer.")):
-            writer.add_key_value(key, field.contents(), *field.types)
-    size = next(int(t.shape[1]) for t in reader.tensors if t.name == "token_embd.weight")
-    words = (word for n in range(1, 9) for word in itertools.product("Ġetaoin", repeat=n))
-    singles = sorted(set(string.ascii_letters + string.punctuation) - set("etaoin"))
-    tokens = singles + list(map("".join, itertools.islice(words, size - len(singles))))
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen35")
-    writer.add_token_list(tokens)
-    writer.add_token_merges([f"{token[:-1]} {token[-1]}" for token in tokens if len(token) > 1])
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return target
+def until_output(*arguments):
+    """The seconds that Python, with these arguments, takes to write its first byte."""
+    began, pipe = time.perf_counter(), subprocess.PIPE
+    with subprocess.Popen([sys.executable, *arguments], stdout=pipe, stderr=pipe) as process:
+        process.stdout.read(1)
+        taken, errors = time.perf_counter() - began, process.communicate()[1]
+    if process.returncode:
+        sys.exit(errors.decode())
+    return taken
 
 
-def measure(path):
-    began = time.time()
-    done = subprocess.run([sys.executable, "-c", USER, path], check=True, stdout=subprocess.PIPE)
-    loaded, first, peak, state = json.loads(done.stdout)
+def first_token(path, repeats):
+    """With an empty cache, and then with a warm one through the command and through `llm.load`."""
+
+    def cached(*arguments):
+        times = sorted(until_output(*arguments, path) for _ in range(repeats))
+        return f"{statistics.median(times):.1f} ({times[0]:.1f} to {times[-1]:.1f})"
+
+    return f"{until_output(*COMMAND, path):.1f}", cached(*COMMAND), cached("-c", FIRST)
+
+
+def memory(path):
+    """Bytes: of the file, of the state, at the peak, and beyond the first two."""
+    peak, state = map(int, subprocess.check_output([sys.executable, "-c", PEAK, path]).split())
     size = path.stat().st_size
-    megabytes = [f"{count / 1e6:.0f}" for count in (size, state, peak, peak - size - state)]
-    row = [*megabytes, f"{loaded - began:.2f}", f"{first - began:.2f}"]
-    return row, peak <= size + state + ALLOWANCE
+    return size, state, peak, peak - size - state
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path)
-    files, fits = parser.parse_args().files, True
-    table = Table("", "file MB", "state MB", "peak MB", "beyond both", "loaded s", "first token s")
-    with tempfile.TemporaryDirectory() as folder:
-        if not files:
-            files, config = [Path(folder, "bf16.gguf")], Config(bench.QWEN35_SHAPE)
-            gguf_writer.write(files[0], config, bench.random_weights(config))
-        for file in files:
-            path = with_tokenizer(file, Path(folder, "whole.gguf"))
-            for run in ("first", "again"):
-                row, is_within = measure(path)
-                table.add_row(f"{file.name}, {run}", *row)
-                fits &= is_within
-    Console().print(table)
-    return not fits
+    parser.add_argument("--folder", help="keep the model files here, for later runs")
+    parser.add_argument("--repeats", type=int, default=5)
+    options, used = parser.parse_args(), {}
+    compileall.compile_dir(Path(lg.__file__).parent, quiet=1)  # as installing it does
+
+    heading("First token, in s", "Command, empty cache", "Command, cached", "`llm.load`, cached")
+    row("target", *TARGETS, TARGETS[1])
+    with tempfile.TemporaryDirectory() as temporary:
+        formats, folder = ("Q8_0", "Q4_K_M", "BF16"), options.folder or temporary
+        for file in options.files or [file_of(folder, QWEN35, format) for format in formats]:
+            path = gguf_writer.with_tokenizer(file, Path(temporary, "whole.gguf"))
+            os.environ["LAZYGRAPH_CACHE"] = tempfile.mkdtemp(dir=temporary)
+            row(file.stem, *first_token(path, options.repeats))
+            used[file.stem] = memory(path)
+
+    heading("Memory, in MB", "File", "State", "Peak", "Beyond the file and state")
+    for name, counts in used.items():
+        row(name, *(f"{count / 1e6:,.0f}" for count in counts))
+    if max(counts[-1] for counts in used.values()) > ALLOWANCE:
+        sys.exit(f"a peak is over {ALLOWANCE / 1e6:.0f} MB beyond the file and state")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -42,3 +42,18 @@ def heading(*columns):
 
 def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def milliseconds(taken):
+    """To three digits."""
+    return f"{taken * 1e3:,.0f}" if taken >= 0.1 else f"{taken * 1e3:.3g}"
+
+
+def summary(ratios, mean, least):
+    """Of a table's ratios, with their targets."""
+    if ratios:
+        print(
+            f"\nOf {len(ratios)} cases, the geometric mean is "
+            f"{statistics.geometric_mean(ratios):.2f} (target {mean}), "
+            f"and the least {min(ratios):.2f} (target {least})."
+        )

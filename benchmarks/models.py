@@ -5,9 +5,7 @@ there. PyTorch's AdamW is the fused one. The engines take turns, and their resul
 """
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch_models
-from rich.console import Console
-from rich.table import Table
+from measuring import heading, in_turns, milliseconds, row, summary, turn
 
 import lazygraph as lg
 from lazygraph import nn, optim
@@ -190,22 +187,20 @@ CASES = {
     ),
     "convolution": convolution,
 }
+COUNTED = list(CASES)[:6]  # towards the mean
 
 
-def median_seconds(engines, rounds, turn=0.15):
+def median_seconds(engines, rounds):
     """Each call is timed until an element of its result reaches the host."""
-    times = [[] for _ in engines]
+
+    def finished(engine):
+        result = engine()
+        return result[*[slice(1)] * result.ndim, ...].item()
+
     for engine in engines * 3:
         engine()
-    for _ in range(rounds):
-        for engine, own in zip(engines, times):
-            time.sleep(0.05)  # until the last engine's threads have stopped spinning
-            end = time.perf_counter() + turn
-            while (began := time.perf_counter()) < end:
-                result = engine()
-                result[*[slice(1)] * result.ndim, ...].item()
-                own.append(time.perf_counter() - began)
-    return list(map(statistics.median, times))
+    runs = {engine: partial(finished, engine) for engine in engines}
+    return in_turns(runs, rounds, partial(turn, least=0.15)).values()
 
 
 def main():
@@ -223,22 +218,23 @@ def main():
     torch.set_num_threads(default_threads())
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
-    table = Table("case", "lazygraph, ms", "PyTorch", "torch.compile", "ratio", "difference")
+    engines = ["lazygraph", "PyTorch"] + ["torch.compile"] * (not options.eager)
+    heading("Case, in ms", *engines, "Ratio", "Difference")
     ratios = []
     for name in options.cases:
         torch.compiler.reset()
         with lg.configure(device=options.device):
             case = CASES[name](options)
             assert case.difference < TOLERANCE, f"{name} differs by {case.difference}"
-            ours, *peers = median_seconds(case[: 2 if options.eager else 3], options.rounds)
+            ours, *peers = median_seconds(case[: len(engines)], options.rounds)
             if options.profile:
                 with lg.profile() as profile:
                     case.ours()
                 print(profile)
-        ratios.append(min(peers) / ours)
-        figures = [f"{seconds * 1e3:.2f}" for seconds in (ours, *peers)] + [""] * options.eager
-        table.add_row(name, *figures, f"{ratios[-1]:.2f}", f"{case.difference:.0e}")
-    Console().print(table, f"geometric mean {statistics.geometric_mean(ratios):.2f}")
+        ratio = min(peers) / ours
+        ratios += [ratio] * (name in COUNTED)
+        row(name, *map(milliseconds, (ours, *peers)), f"{ratio:.2f}", f"{case.difference:.0e}")
+    summary(ratios, mean=1.3, least=0.9)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 """What lazygraph's own Python costs, on tensors so small that nothing else does."""
 
 import argparse
-import os
+import compileall
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
+from pathlib import Path
+
+from measuring import heading, row, seconds
 
 import lazygraph as lg
 from lazygraph import lang
@@ -16,15 +17,14 @@ OPERATIONS = 10
 
 def microseconds(function, *arguments, calls=200, batches=51):
     """The median batch's mean. Each result is dropped, and that is timed too."""
-    function(*arguments)
-    times = []
-    for _ in range(batches):
-        began = time.perf_counter()
+
+    def batch():
         for _ in range(calls):
             function(*arguments)
         lg.get_device().synchronize()
-        times.append((time.perf_counter() - began) / calls * 1e6)
-    return statistics.median(times)
+
+    function(*arguments)
+    return statistics.median(seconds(batch) for _ in range(batches)) / calls * 1e6
 
 
 def ten_operations(x, y):
@@ -47,41 +47,46 @@ def scanned(kernel, x):
 
 
 def import_seconds():
+    compileall.compile_dir(Path(lg.__file__).parent, quiet=1)  # as installing it does
     code = "import time; t = time.perf_counter(); import lazygraph; print(time.perf_counter() - t)"
-    with tempfile.TemporaryDirectory() as folder:  # for the bytecode that pip would have written
-        settings = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
-        command = [sys.executable, "-c", code]
-        runs = [float(subprocess.check_output(command, env=settings)) for _ in range(6)]
-    return statistics.median(runs[1:])
+    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
+    return statistics.median(map(float, runs))
 
 
 def overheads():
+    """Each case's name, its microseconds, and its target if it has one."""
     x, y, state = (lg.full(16, value).realize() for value in (1.0, 2.0, 0.0))
     weights = [lg.full(16, n).realize() for n in range(300)]
     position, cache = lg.variable("position", 0, 63), lg.zeros((64, 16)).realize()
-    for name, function, arguments in [
-        ("x * 3", lambda x: x * 3, [x]),
-        ("a recurrent step", lambda x: state.assign(state * 0.5 + x) * 2, [x]),
-        ("a write at a run-time position", cache.__setitem__, [position.bind(3), x]),
-        ("a sum of 300 captured tensors", lambda x: sum(weights, x), [x]),
+    for name, function, arguments, target in [
+        ("`x * 3`", lambda x: x * 3, [x], 10),
+        ("a recurrent step", lambda x: state.assign(state * 0.5 + x) * 2, [x], 10),
+        ("a write at a run-time position", cache.__setitem__, [position.bind(3), x], 10),
+        ("a sum of 300 captured tensors", lambda x: sum(weights, x), [x], None),
     ]:
-        yield f"replay of {name}", microseconds(lg.jit(function), *arguments)
-    yield "recording an operation", microseconds(ten_operations, x, y, calls=20) / OPERATIONS
+        yield f"replay of {name}", microseconds(lg.jit(function), *arguments), target
+    yield "recording an operation", microseconds(ten_operations, x, y, calls=20) / OPERATIONS, 8
     evaluated = microseconds(lambda: ten_operations(x, y).realize(), calls=20)
-    yield f"recording and evaluating {OPERATIONS} operations", evaluated
+    yield f"recording and evaluating {OPERATIONS} operations, with a cached plan", evaluated, 200
     for pure in (False, True):
         called = microseconds(scanned, lg.kernel(decay_scan, pure=pure), cache, calls=20)
-        yield f"calling and evaluating a kernel, {pure=}", called
-    yield "reading a scalar", microseconds(x[0].realize().item)
+        yield f"calling and evaluating a custom kernel, with `{pure=}`", called, None
+    yield "reading a scalar", microseconds(x[0].realize().item), None
+
+
+def report(name, taken, target, unit):
+    against = (f"{target} {unit}", f"{target / taken:.2f}") if target else ("", "")
+    row(name, f"{taken:,.{2 if taken < 1 else 1}f} {unit}", *against)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     with lg.configure(device=parser.parse_args().device):
-        for name, taken in overheads():
-            print(f"{name:44} {taken:7.1f} µs")
-    print(f"{'import lazygraph':44} {import_seconds():7.2f} s")
+        heading("Case", "Time", "Target", "Ratio")
+        for case in overheads():
+            report(*case, "µs")
+    report("`import lazygraph`", import_seconds(), 0.4, "s")
 
 
 if __name__ == "__main__":

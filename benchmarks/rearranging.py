@@ -1,11 +1,10 @@
 """Time sorts, scans, gathers and scatters beside NumPy and PyTorch, in turns. Needs `torch`."""
 
 import argparse
-import statistics
-import time
 
 import numpy as np
 import torch
+from measuring import heading, in_turns, milliseconds, row
 
 import lazygraph as lg
 
@@ -76,27 +75,16 @@ def contenders(arrays, ours, numpys, torchs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
     options = parser.parse_args()
+    heading("Case, in ms", "Under `jit`", "Lazy", "NumPy", "PyTorch")
     for name, case in cases().items():
-        if options.only not in name:
-            continue
-        runs = contenders(*case)
-        for run in runs.values():
-            np.testing.assert_allclose(
-                run(), runs["NumPy"](), atol=0.5 if "cumsum" in name else 1e-3
-            )
-        seconds = {who: [] for who in runs}
-        for _ in range(options.rounds):
-            for who, run in runs.items():
-                time.sleep(0.01)  # until the last one's threads stop spinning
-                run()
-                began = time.perf_counter()
-                run()
-                seconds[who].append(time.perf_counter() - began)
-        medians = (f"{who} {statistics.median(x) * 1e3:7.3f}" for who, x in seconds.items())
-        print(f"{name:28} ms: {'   '.join(medians)}")
+        if options.only in name:
+            runs, tolerance = contenders(*case), 0.5 if "cumsum" in name else 1e-3
+            for run in runs.values():
+                np.testing.assert_allclose(run(), runs["NumPy"](), atol=tolerance)
+            row(name, *map(milliseconds, in_turns(runs, options.rounds).values()))
 
 
 if __name__ == "__main__":

@@ -2,22 +2,16 @@
 
 import argparse
 import statistics
-import time
 from functools import partial
 
 import numpy as np
+from measuring import heading, milliseconds, row, seconds, turn
 
 import lazygraph as lg
 from lazygraph.llm import bench
 from lazygraph.llm.sampling import Sampler, choose
 
 EDITED = 20
-
-
-def seconds(action):
-    began = time.perf_counter()
-    action()
-    return time.perf_counter() - began
 
 
 def resuming(model, length, repeats):
@@ -41,15 +35,17 @@ def resuming(model, length, repeats):
     prompt = rng.integers(model.vocabulary, size=length).tolist()
     cases(prompt[:100])  # compiles everything
     runs = [cases(prompt) for _ in range(repeats)]
+    heading("To the first token of", "ms", "Share")
     for name in runs[0]:
         taken = statistics.median(run[name] for run in runs)
         share = statistics.median(run[name] / run["full prefill"] for run in runs)
-        print(f"{name:28} {taken * 1e3:9.1f} ms {share:7.1%}")
+        row(name, milliseconds(taken), f"{share:.1%}")
 
 
 def sampling(device, vocabulary):
     logits = 3 * np.random.default_rng(0).standard_normal(vocabulary, np.float32)
     logits, step = lg.asarray(logits, device=device), lg.jit(choose)
+    heading(f"Choosing from {vocabulary:,} random logits", "ms")
     for name, options in [
         ("greedy", {}),
         ("temperature", {"temperature": 1}),
@@ -59,7 +55,7 @@ def sampling(device, vocabulary):
     ]:
         draw = Sampler(device, **options).draw(0)
         read = partial(lambda draw: step(logits, draw).item(), draw)
-        print(f"{name:28} {statistics.median(seconds(read) for _ in range(200)) * 1e6:9.0f} µs")
+        row(name, milliseconds(turn(read, least=0.2)))
 
 
 def main():

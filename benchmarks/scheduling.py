@@ -8,6 +8,8 @@ import gc
 import resource
 import time
 
+from measuring import heading, row
+
 import lazygraph as lg
 from lazygraph.tensor.core.evaluate import plans
 
@@ -29,9 +31,9 @@ def butterfly(count):
 def cache_writes(count):
     """Each write goes to a slice of its own, and has a reader of the state before it."""
     cache, total = lg.zeros((count // 4 + 1, 16)).realize(), lg.zeros(16)
-    for row in range(count // 4):
-        total = total + cache[row] * 2
-        cache[row + 1] = total
+    for at in range(count // 4):
+        total = total + cache[at] * 2
+        cache[at + 1] = total
     return [cache, total]
 
 
@@ -45,6 +47,7 @@ def seconds_to_plan(build, count):
 
 
 def scheduling(builds):
+    heading("Planning, in s", "10,000 operations", "100,000", "Its kernels", "Ratio")
     for build in builds:
         seconds_to_plan(build, 1000)  # imports, and the tile programs
         # A machine's speed drifts, so the large run is timed between small ones.
@@ -52,26 +55,21 @@ def scheduling(builds):
         runs = [seconds_to_plan(build, count) for count in counts]
         large, kernels = runs.pop(5)
         small = sum(seconds for seconds, _ in runs) / len(runs)
-        print(
-            f"{build.__name__}: 10,000 operations in {small:.2f} s, 100,000 in {large:.2f} s "
-            f"({kernels:,} kernels): {large / small:.1f} times as long"
-        )
+        row(build.__name__, f"{small:.2f}", f"{large:.2f}", f"{kernels:,}", f"{large / small:.1f}")
 
 
 def replay():
     x, state = lg.ones(16).realize(), lg.zeros(16).realize()
     step = lg.jit(lambda x: state.assign(state * 0.5 + x) * 2)
     step(x)
+    heading("Recurrent steps", "Bytes on the device", "Python objects", "Peak resident KiB")
     for calls in (0, 100_000):
         for _ in range(calls):
             step(x)
         gc.collect()
         used = sum(slab.free.used for slab in lg.get_device().slabs)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        print(
-            f"after {calls:,} more recurrent steps: {used:,} bytes on the device, "
-            f"{len(gc.get_objects()):,} Python objects, peak resident size {peak:,} KiB"
-        )
+        row(*(f"{count:,}" for count in (calls, used, len(gc.get_objects()), peak)))
 
 
 def main():
@@ -83,7 +81,8 @@ def main():
     with lg.configure(device=options.device):
         if options.part in (None, "replay"):  # first, while the peak resident size is still low
             replay()
-        scheduling(build for name, build in builds.items() if options.part in (None, name))
+        if options.part != "replay":
+            scheduling([builds[options.part]] if options.part else builds.values())
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ import argparse
 import functools
 import itertools
 import runpy
-import statistics
-import time
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from measuring import heading, in_turns, milliseconds, row
 
 import lazygraph as lg
 
@@ -67,7 +66,7 @@ def contenders(inputs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"steps": 2048, "channels": 1536, "modes": 16, "rounds": 9}.items():
+    for name, default in {"steps": 2048, "channels": 1536, "modes": 16, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     inputs = example["random_inputs"](options.steps, options.channels, options.modes)
@@ -76,16 +75,12 @@ def main():
         for got, wanted in zip(run(), expected):
             np.testing.assert_allclose(np.asarray(got), wanted, atol=1e-4, err_msg=name)
 
-    times = {name: [] for name in runs}
-    for _, (name, run) in itertools.product(range(options.rounds), runs.items()):
-        began = time.perf_counter()
-        run()
-        times[name].append(1e3 * (time.perf_counter() - began))
-    medians = {name: statistics.median(taken) for name, taken in times.items()}
-    for name in sorted(medians, key=medians.get):
-        print(f"{name:36} median {medians[name]:7.2f} ms, least {min(times[name]):7.2f} ms")
-    own = medians.pop("lazygraph")
-    print(f"{min(medians.values()) / own:.2f} times as fast as JAX {jax.__version__} at its best")
+    times = in_turns(runs, options.rounds)
+    heading("Formulation", "ms")
+    for name in sorted(times, key=times.get):
+        row(name, milliseconds(times[name]))
+    own = times.pop("lazygraph")
+    print(f"\n{min(times.values()) / own:.2f} times as fast as JAX {jax.__version__} at its best")
 
 
 if __name__ == "__main__":

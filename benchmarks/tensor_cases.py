@@ -11,14 +11,13 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import argparse
 import ctypes
-import statistics
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
+from measuring import heading, in_turns, milliseconds, row, summary
 
 import lazygraph as lg
 from lazygraph import nn
@@ -214,26 +213,6 @@ def check(name, runs):
         assert error < 1e-4, f"{name}: {who} differs by {error:.1e}"
 
 
-def wait_until_idle():
-    """A library's threads spin for a while after its work, and would slow the next one's."""
-    for _ in range(100):
-        used = time.process_time()
-        time.sleep(0.01)
-        if time.process_time() - used < 0.001:
-            return
-
-
-def turn(run, seconds=0.04):
-    """The median time of the calls in a turn, but for the first, which wakes the threads."""
-    wait_until_idle()
-    times, end = [], time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < end:
-        began = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])
-
-
 def keep_freed_memory():
     """Else, in some runs and not others, a peer's time goes on faulting in each result's pages."""
     trim_threshold, mmap_max, arena_max = -1, -4, -8  # from glibc's malloc.h
@@ -250,8 +229,7 @@ def measure(name, case, peers, rounds):
     ]
     runs = {who: contender(who, case, arrays) for who in ("lazygraph", *peers)}
     check(name, runs)
-    turns = [{who: turn(run) for who, run in runs.items()} for _ in range(rounds)]
-    return {who: statistics.median(times[who] for times in turns) for who in runs}
+    return in_turns(runs, rounds)
 
 
 def main():
@@ -261,18 +239,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     keep_freed_memory()
-    print("| Case, in ms | lazygraph |", " | ".join(options.peers), "| Ratio |")
-    print("|---" * (len(options.peers) + 3) + "|")
+    heading("Case, in ms", "lazygraph", *options.peers, "Ratio")
     ratios = []
     for name, case in CASES.items():
         if any(part in name for part in options.names):
             ours, *theirs = measure(name, case, options.peers, options.rounds).values()
             ratios += [min(theirs) / ours] * case.counts
             note = " (too short)" * (min(theirs) < LEAST_SECONDS)
-            times = " | ".join(f"{seconds * 1e3:.3g}" for seconds in (ours, *theirs))
-            print(f"| {name} | {times} | {min(theirs) / ours:.2f}{note} |", flush=True)
-    if ratios:
-        print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+            row(name, *map(milliseconds, (ours, *theirs)), f"{min(theirs) / ours:.2f}{note}")
+    summary(ratios, mean=1.5, least=0.9)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import safetensors.numpy
+from measuring import heading, row
 from mpi4py import MPI
 
 import lazygraph as lg
@@ -57,14 +58,13 @@ def compare(path, rounds):
     if whole is None:
         return
     print("weights held:", *(f"{part / weight_bytes(whole):.1%}" for part in held))
-    for at, name in enumerate(["prefill", "decode"]):
+    heading("Tokens a second", "Ranks", "Threads", "Ratio", "Range of ratios")
+    for at, name in enumerate([f"prefill {PROMPT_TOKENS}", f"decode the next {DECODE_TOKENS}"]):
         ranks, threads = ([run[at] for run in runs[1:]] for runs in (together, alone))
         ratios = sorted(a / b for a, b in zip(ranks, threads))
-        print(
-            f"{name}: {statistics.median(ranks):.1f} tokens/s on ranks, "
-            f"{statistics.median(threads):.1f} on threads; ratio {statistics.median(ratios):.2f} "
-            f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        medians = (f"{statistics.median(turns):.1f}" for turns in (ranks, threads))
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        row(name, *medians, f"{statistics.median(ratios):.2f}", spread)
 
 
 def main():
