@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 
 from ...ir.integers import is_linear, terms
 from ...ir.scalar import COSTLY, Math
-from ...lang.axes import Axes, Axis, Computed, at_start, is_contiguous, union, volume
+from ...lang.axes import Axes, Axis, Computed, at_start, union, volume
 from ...lang.instructions import (
     Apply,
     Argument,
     Assign,
-    Block,
     Cell,
     Constant,
     Current,
@@ -38,11 +37,12 @@ from ...lang.program import Program
 from .products import Method, Product, Stage
 
 _MAX_DEPTH = 64  # of one expression, since lowering recurses on it
-_MAX_SHARED = 4  # sweeps in one loop nest, whose values must all fit in registers
 
 
 @dataclass
 class Sweep:
+    """One loop nest. It is named by its *root*, the instruction whose elements it goes through."""
+
     loops: tuple[Loop, ...]  # around it
     axes: Axes
     kept: list[Value | Cell] = field(default_factory=list)  # the tiles in memory that it reads
@@ -51,7 +51,7 @@ class Sweep:
 
 def place(program: Program) -> dict[Instruction, Sweep]:
     """The sweeps, last first. A value among them is kept in memory."""
-    return _Placer(program).sweeps
+    return _Placer(program).run()
 
 
 def last_uses(program: Program, sweeps: dict[Instruction, Sweep]) -> dict[Instruction, list[Value]]:
@@ -69,42 +69,9 @@ def last_uses(program: Program, sweeps: dict[Instruction, Sweep]) -> dict[Instru
     return finished
 
 
-def shared_nests(
-    program: Program, sweeps: dict[Instruction, Sweep]
-) -> dict[Instruction, list[Instruction]]:
-    """Runs of sweeps over the same axes that a lone thread does together, by the first of each.
-
-    A run ends in a reduction, which then takes its elements from registers, or it starts with a
-    product, whose elements it takes while they are in the first cache.
-    """
-    taken, nests = set(taken_from(program)), {}
-    for body in [program.body, *(b.body for b in flatten(program.body) if isinstance(b, Block))]:
-        run: list[Instruction] = []
-        for root in filter(sweeps.__contains__, body):
-            joins = run and taken.isdisjoint(sweeps[root].kept) and _joins(root, run, sweeps)
-            run = [*run, root] if joins else [root]
-            if joins and (isinstance(root, Reduce) or isinstance(run[0], Dot)):
-                nests[run[0]] = run
-    return nests
-
-
-def _joins(root: Instruction, run: list[Instruction], sweeps: dict[Instruction, Sweep]) -> bool:
-    """Whether a sweep may do some of its elements before those of a run have done all of theirs."""
-    first, folds = run[0], [other for other in run if isinstance(other, Reduce)]
-    if set(sweeps[root].axes) != set(sweeps[first].axes) or isinstance(run[-1], Store):
-        return False
-    if isinstance(first, Dot):
-        if isinstance(root, Store):
-            loads = (load for other in run for load in sweeps[other].loads)
-            transposes = is_contiguous(root.address, first.axes[0], 2)  # which takes whole squares
-            return not transposes and all(load.parameter is not root.parameter for load in loads)
-        return isinstance(root, Apply | Assign)
-    return (
-        all(isinstance(sweep, Apply | Load | Assign | Reduce) for sweep in (first, root))
-        and len(run) < _MAX_SHARED
-        and not any(fold in sweeps[root].kept for fold in folds)
-        and all(fold.over == root.over for fold in folds if isinstance(root, Reduce))
-    )
+def tile_of(root: Value | Assign) -> Value | Cell:
+    """What a sweep leaves in memory."""
+    return root.cell if isinstance(root, Assign) else root
 
 
 def taken_from(program: Program) -> dict[Value, list[Take]]:
@@ -118,9 +85,9 @@ def taken_from(program: Program) -> dict[Value, list[Take]]:
 
 class _Placer:
     def __init__(self, program: Program) -> None:
-        order = list(walk(program.body))
+        self.order = order = list(walk(program.body))
         self.position = {instruction: at for at, (instruction, _) in enumerate(order)}
-        self.writes: dict[Parameter | Cell, list[int]] = defaultdict(list)
+        self.writes: dict[Parameter | Cell, list[int]] = defaultdict(list)  # their positions
         self.free: set[Instruction] = set()  # worked out from indices alone
         self.taken = taken_from(program)
         # A warpgroup's threads hold many rows each, and would load what the rows share for each.
@@ -133,9 +100,12 @@ class _Placer:
                 self.free.add(instruction)
 
         self.sweeps: dict[Instruction, Sweep] = {}
-        consumers: dict[Instruction, dict[Instruction, None]] = defaultdict(dict)
+
+    def run(self) -> dict[Instruction, Sweep]:
+        """Goes backwards, so that all the sweeps that need a value are known on reaching it."""
+        consumers: dict[Instruction, dict[Instruction, None]] = defaultdict(dict)  # ordered sets
         depths: dict[Instruction, int] = defaultdict(int)
-        for instruction, within in reversed(order):
+        for instruction, within in reversed(self.order):
             roots = consumers.pop(instruction, {})
             loops = tuple(block for block in within if isinstance(block, Loop))
             if isinstance(instruction, Value) and not roots:
@@ -159,6 +129,7 @@ class _Placer:
             for source in instruction.inputs():
                 consumers[source] |= roots
                 depths[source] = max(depths[source], depths[instruction] + 1)
+        return self.sweeps
 
     def _is_free(self, value: Instruction) -> bool:
         if isinstance(value, Apply):
@@ -167,6 +138,7 @@ class _Placer:
         return isinstance(value, Argument | Position | Holds)
 
     def _keeps(self, value: Value, roots: dict[Instruction, None], loops: tuple[Loop, ...]) -> bool:
+        """Whether to keep a value, rather than compute it in each of these sweeps."""
         if value in self.taken:
             return True
         if value in self.free:
@@ -174,7 +146,7 @@ class _Placer:
         if isinstance(value, Reduce | Dot | Stage) or not value.axes:
             return True
         if any(len(self.sweeps[root].loops) > len(loops) for root in roots):
-            return True
+            return True  # an inner loop would compute it on every trip
         is_broadcast = any(len(self.sweeps[root].axes) > len(value.axes) for root in roots)
         if isinstance(value, Load) and is_broadcast and self.holds_broadcasts:
             return True

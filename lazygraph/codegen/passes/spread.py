@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ...ir.integers import Int, ceil_div, round_up
 from ...lang.axes import Axes, Axis
+from ...lang.target import Target
 
 WARP = 32
 FRAGMENT = 16  # a matrix instruction's rows and depth, and the columns of two of them
@@ -16,13 +17,14 @@ PANEL = 64  # halves in a row of the local memory that a warpgroup multiplies fr
 
 @dataclass(frozen=True)
 class Digit:
-    """Some bits of a thread's number."""
+    """Some bits of a thread's number: `thread // stride % size`."""
 
     size: int = 1
     stride: int = 1
 
     @staticmethod
     def of(size: int, stride: int) -> Digit:
+        """Digits of no bits all get one stride, so that equal layouts compare equal."""
         return Digit(size, stride if size > 1 else 1)
 
     def read(self, thread: Int) -> Int:
@@ -50,11 +52,9 @@ class Spread:
         return self.run * self.near.size * self.repeats * self.far.size
 
     def offset(self, thread: Int, repeat: Int) -> Int:
-        runs = (
-            self.near.read(thread)
-            + (self.far.read(thread) * self.repeats + repeat) * self.near.size
-        )
-        return runs * self.run
+        """Where one of a thread's runs starts."""
+        outer = self.far.read(thread) * self.repeats + repeat
+        return (self.near.read(thread) + outer * self.near.size) * self.run
 
 
 Layout = dict[Axis, Spread]  # the innermost axis is last, and only it has runs
@@ -74,11 +74,11 @@ def power_of_two(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
-def vectorised(order: Axes, vector: int, vectors: int) -> Layout:
+def vectorised(target: Target, order: Axes, itemsize: int = 4) -> Layout:
     """For one thread: runs of several registers, which hide latency without any unrolling."""
-    minor = order[-1]
+    minor, vector, vectors = order[-1], target.vector, target.block[1] * 4 // max(itemsize, 4)
     run = min(vector * vectors, power_of_two(minor.extent))
-    tolerable = round_up(minor.extent, vector) * 9 // 8
+    tolerable = round_up(minor.extent, vector) * 9 // 8  # a longer run may pad by an eighth
     while run > vector and round_up(minor.extent, run) > tolerable:
         run //= 2
     return {axis: Spread.covering(axis.extent, run if axis is minor else 1) for axis in order}
@@ -99,6 +99,7 @@ def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WA
 
 
 def fragment_columns(extent: int, warps: Digit, run: int = 2) -> Spread:
+    """Four neighbouring threads share each row of a fragment."""
     return Spread.covering(round_up(extent, FRAGMENT * warps.size), run, Digit(4, 1), warps)
 
 

@@ -11,9 +11,9 @@ from ...lang.instructions import Assign, Check, Dot, Instruction, Loop, Reduce, 
 from ...lang.program import Program
 from ..emitter import Register
 from ..passes import prefetch
-from ..passes.placement import shared_nests
+from ..passes.nests import shared_nests
 from ..passes.products import Stage
-from ..passes.spread import project
+from ..passes.spread import project, vectorised
 from .blocks import lower_in_blocks
 from .lowering import Lowering, tile_of
 from .points import Point
@@ -59,7 +59,7 @@ class LoneLowering(Lowering):
         later = Point(trips={loop.counter: loop.counter.expr + prefetch.TRIPS})
         for access in prefetch.each_trip(loop):
             order = in_memory_order(axes_of(access.address), access.address)
-            layout = self.layouts.vectorised(order) if order else {}
+            layout = vectorised(self.layouts.target, order) if order else {}
             with self.sweeper.sweep(layout, later) as point:
                 self.sweeper.prefetch(access, Point(point.at, point.lane, point.trips))
 

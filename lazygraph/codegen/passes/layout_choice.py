@@ -1,0 +1,198 @@
+"""Choose the layout of each sweep, for `layout`.
+
+A product's is set by the instruction that computes it. Any other sweep follows one that has its
+axes already, so that nothing need move between the two, or else follows its own loads and stores.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ...ir.integers import divisor, round_up, stride
+from ...lang.axes import Axes, Axis, volume
+from ...lang.instructions import (
+    ByteDot,
+    Instruction,
+    Load,
+    Quads,
+    Reduce,
+    Store,
+    Value,
+)
+from ...lang.target import Target
+from .placement import Sweep
+from .products import Method, Product, Stage
+from .spread import (
+    FRAGMENT,
+    PANEL,
+    WARP,
+    Layout,
+    Spread,
+    coalesced,
+    fragments,
+    held,
+    power_of_two,
+    project,
+    vectorised,
+    warpgroup_fragments,
+)
+
+MOST_RUN = 8  # neighbouring elements that a thread of a group holds
+_REPLICATED = 64  # elements; a thread holds no more of a tile only to match a wider one
+_TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
+
+
+def widest_run(target: Target, axis: Axis, itemsize: int, whole: bool = True) -> int:
+    """The elements in the widest load along an axis. If `whole`, it never straddles the end."""
+    run = min(target.vector * 4 // itemsize, MOST_RUN)
+    multiples = [axis.start, axis.extent, axis.stop] if whole else [axis.start, axis.extent]
+    while any(divisor(multiple) % run for multiple in multiples):
+        run //= 2
+    return run
+
+
+class Chooser:
+    def __init__(
+        self,
+        sweeps: dict[Instruction, Sweep],
+        products: list[Product],
+        target: Target,
+        threads: int,
+    ) -> None:
+        self.sweeps, self.products, self.target, self.threads = sweeps, products, target, threads
+        self.product_run = self._product_run(products)
+
+    def assign(self, moved: set[Value]) -> dict[Instruction, Layout]:
+        """Products choose first, and then the other sweeps, largest first.
+
+        The `moved` tiles go through local memory anyway, so nothing gains by matching them.
+        """
+        chosen: dict[Instruction, Layout] = {
+            root: self._for_product(root) for root in self.products
+        }
+        chosen |= {
+            root: vectorised(self.target, root.axes)
+            for root in self.sweeps
+            if isinstance(root, ByteDot)
+        }
+        settled = list(chosen.values())
+        groups: dict[frozenset[Axis], list[Instruction]] = defaultdict(list)
+        for root, sweep in reversed(self.sweeps.items()):
+            in_registers = (tile for tile in sweep.kept if tile.axes and tile not in moved)
+            only_copies = self.threads == 1 or not any(in_registers)
+            if isinstance(root, Stage) and only_copies:
+                chosen[root] = self._for_stage(root)
+            elif self._is_regrouped(root):
+                chosen[root] = self._for_accesses([root])
+            elif root not in chosen:
+                groups[frozenset(sweep.axes)].append(root)
+        for axes in sorted(groups, key=lambda axes: (-len(axes), -volume(tuple(axes)))):
+            known = self._following(axes, settled)
+            settled.append(self._for_accesses(groups[axes]) if known is None else known)
+            chosen |= dict.fromkeys(groups[axes], settled[-1])
+        return chosen
+
+    def _following(self, axes: frozenset[Axis], settled: list[Layout]) -> Layout | None:
+        """A settled layout over these axes, or else the projection of one over more."""
+        same = [layout for layout in settled if axes == layout.keys()]
+        wider = [layout for layout in settled if self.threads > 1 and axes < layout.keys()]
+        parts = (project(layout, tuple(axes)) for layout in wider)
+        return next(iter(same + [part for part in parts if held(part) <= _REPLICATED]), None)
+
+    def _is_regrouped(self, root: Instruction) -> bool:
+        """A staged result is stored in whole vectors, if that takes no barrier inside a loop."""
+        is_staged = isinstance(root, Store) and isinstance(root.value, Stage)
+        return is_staged and self.product_run == 2 and not self.sweeps[root].loops
+
+    def _for_product(self, product: Product) -> Layout:
+        if self.threads == 1:
+            return vectorised(self.target, product.axes, product.dtype.itemsize)
+        if product.method is Method.WARPGROUP:
+            rows, columns = product.axes
+            return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)
+        if product.method is not Method.MMA:
+            run = min(self.target.vector, power_of_two(volume(product.axes) // self.threads))
+            return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)
+        # Rows that are reduced or multiplied again are best kept within one warp.
+        (rows, columns), warps = product.axes, self.threads // WARP
+        return fragments(rows, columns, warps, most_down=warps if self._is_chained(product) else 2)
+
+    def _for_stage(self, stage: Stage) -> Layout:
+        if self.threads == 1:
+            return vectorised(self.target, stage.axes, stage.dtype.itemsize)
+        whole = FRAGMENT if self.target.mma else 1
+        extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
+        run = widest_run(
+            self.target, stage.axes[-1], stage.dtype.itemsize, whole=not self.target.mma
+        )
+        return coalesced(extents, run, self.threads)
+
+    def _for_accesses(self, roots: list[Instruction]) -> Layout:
+        """The innermost axis is the one along which memory is most often contiguous."""
+        axes = self.sweeps[roots[0]].axes
+        if not axes:
+            return {}
+        for root in roots:
+            if isinstance(root, Reduce) and isinstance(root.operand, Quads):
+                return self._for_quads(axes, *root.over)
+        votes, itemsize = self._votes(roots, axes)
+        minor = max(reversed(axes), key=lambda axis: (votes[axis], axis.extent > 1))
+        order = (*(axis for axis in axes if axis is not minor), minor)
+        if self.threads == 1:
+            return vectorised(self.target, order)
+        share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
+        run = min(widest_run(self.target, minor, itemsize), max(share, 1))
+        return coalesced({axis: axis.extent for axis in order}, run, self.threads)
+
+    def _votes(self, roots: list[Instruction], axes: Axes) -> tuple[dict[Axis, float], int]:
+        """How much is accessed contiguously along each axis, and the smallest element that is."""
+        votes, itemsize = dict.fromkeys(axes, 0.0), 16
+        for root in roots:
+            sweep = self.sweeps[root]
+            stores = [root] if isinstance(root, Store) else []
+            accesses: list[Load | Store] = [*sweep.loads, *stores]
+            for access in accesses:
+                weight = _TRIPS ** len(sweep.loops)
+                if self.threads == 1:  # one thread can broadcast what a group must load together
+                    weight *= volume(access.axes) / volume(axes)
+                for axis in access.axes:
+                    if axis.extent > 1 and stride(access.address, axis) in (1, -1):
+                        votes[axis] += weight * min(axis.extent / self.target.vector, 1)
+                        itemsize = min(itemsize, access.dtype.itemsize)
+        return votes, itemsize
+
+    def _for_quads(self, axes: Axes, quads: Axis) -> Layout:
+        """A thread has whole groups, and so multiplies by each one's scale only once."""
+        others = coalesced(
+            {axis: axis.extent for axis in axes if axis is not quads}, 1, self.threads
+        )
+        return others | {quads: Spread.covering(quads.extent, widest_run(self.target, quads, 4))}
+
+    def _product_run(self, products: list[Product]) -> int:
+        """How many neighbouring columns of a warpgroup's product each thread holds.
+
+        The instruction gives two. But if the right operand's columns are rows of local memory, they
+        can lie there in any order, and so the product can be stored in whole vectors.
+        """
+        if not products or self._is_chained(products[0]):
+            return 2
+        columns, sizes = products[0].axes[1], [2]
+        for product in products:
+            right, is_tall = product.right, product.method is Method.WARPGROUP
+            if not is_tall or right.axes[-1] is columns or self.sweeps[right].kept:
+                return 2
+        for root, sweep in self.sweeps.items():
+            if isinstance(root, Store) and columns in root.axes:
+                sizes += [value.dtype.itemsize for value in (root.value, *sweep.loads)]
+        return (
+            max(2, widest_run(self.target, columns, max(sizes)))
+            if columns.extent % PANEL == 0
+            else 2
+        )
+
+    def _is_chained(self, product: Product) -> bool:
+        """Whether the kernel has a reduction, or another shape of product, that this may feed."""
+        return any(
+            isinstance(root, Reduce) or (isinstance(root, Product) and root.axes != product.axes)
+            for root in self.sweeps
+        )
