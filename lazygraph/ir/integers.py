@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Int: TypeAlias = "int | Expr"
 
@@ -167,7 +167,7 @@ def divisor(value: Int) -> int:
 
 
 def _split(value: Int, factor: int) -> tuple[Int, Int]:
-    """`(whole, rest)` with `value == whole * factor + rest`."""
+    """`(whole, rest)` with `value == whole * factor + rest`, and `rest` never negative."""
     pairs = terms(value).items()
     whole = linear(((a, s // factor) for a, s in pairs if s % factor == 0), 0)
     rest = linear(((a, s) for a, s in pairs if s % factor), constant(value))
@@ -175,12 +175,20 @@ def _split(value: Int, factor: int) -> tuple[Int, Int]:
     return whole + carry, rest - carry * factor
 
 
-def _digits(value: Int, base: int) -> tuple[Int, int, Int] | None:
-    """`(high, factor, low)` with `value == high * factor + low`, for a factor of `base`."""
+class _Digits(NamedTuple):
+    """`high * factor + low`, where `low` is in `range(factor)`."""
+
+    high: Int
+    factor: int
+    low: Int
+
+
+def _digits(value: Int, base: int) -> _Digits | None:
+    """A value as two digits, for the greatest factor of `base` that allows it."""
     for factor in sorted({math.gcd(base, s) for s in terms(value).values()} - {1}, reverse=True):
         high, low = _split(value, factor)
         if greatest(low) < factor:
-            return high, factor, low
+            return _Digits(high, factor, low)
     return None
 
 
@@ -193,7 +201,7 @@ def _quotient(value: Int, by: Int) -> Int:
     if greatest(rest) < by:
         return whole
     if digits := _digits(rest, by):
-        return whole + digits[0] // (by // digits[1])
+        return whole + digits.high // (by // digits.factor)
     return whole + Compound(operator.floordiv, rest, by, 0, greatest(rest) // by).expr
 
 
@@ -302,25 +310,22 @@ def evaluate(value: Int, values: Mapping[Any, int] | None = None) -> int:
 
 def is_nonnegative(value: Int) -> bool:
     """Whether `value >= 0` can be proved, following the symbolic ends of ranges."""
-    if least(value) >= 0:
-        return True
+    return least(value) >= 0 or any(map(is_nonnegative, _sufficient(value)))
+
+
+def _sufficient(value: Int) -> Iterator[Int]:
+    """Expressions with an atom fewer, each of which is nonnegative only if `value` is."""
     for atom, scale in terms(value).items():
-        if isinstance(atom, Ranged):
-            ends = [atom.start] if scale > 0 else atom.ceilings
-        elif isinstance(atom, Compound) and atom.function is minimum and scale < 0:
-            ends = [atom.left, atom.right]
-        elif isinstance(atom, Compound) and atom.function is operator.floordiv:
-            if scale != -1 or not isinstance(atom.right, int):
-                continue
-            # rest - a // b >= 0 exactly when (rest + 1) * b - 1 - a >= 0
-            if is_nonnegative((value + atom.expr + 1) * atom.right - 1 - atom.left):
-                return True
-            continue
-        else:
-            continue
-        if any(is_nonnegative(value + (end - atom.expr) * scale) for end in ends):
-            return True
-    return False
+        ends: list[Int] = []  # what the atom may be replaced by, and only lower the value
+        match atom:
+            case Ranged():
+                ends = [atom.start] if scale > 0 else atom.ceilings
+            case Compound(function, left, right) if function is minimum and scale < 0:
+                ends = [left, right]
+            case Compound(operator.floordiv, left, int(right)) if scale == -1:
+                # rest - a // b >= 0 exactly when (rest + 1) * b - 1 - a >= 0
+                yield (value + atom.expr + 1) * right - 1 - left
+        yield from (value + (end - atom.expr) * scale for end in ends)
 
 
 def show(value: Int, name: Callable[[Any], str] = str) -> str:

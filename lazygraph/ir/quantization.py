@@ -19,6 +19,7 @@ from .integers import Int, round_up
 
 _WIDEST_LOAD = 16  # bytes
 BLOCK = 32  # elements; every format's blocks are a multiple
+EACH_BYTE = 0x01010101  # a byte times this fills a word with it
 
 
 class Plane(NamedTuple):
@@ -73,7 +74,7 @@ class Sums(NamedTuple):
 class Format:
     name: str
     block: int  # elements
-    group: int
+    group: int  # elements that share a multiple of the scale
     codes: Field
     scale: Factor
     minimum: Factor | None = None
@@ -124,8 +125,11 @@ def _bits(plane: Plane, width: int, run: int, skip: int = 0) -> Bits:
 
 def _field(count: int, zero: int, *parts: tuple[int, int, int], unit: int = 1) -> Field:
     """`count` integers. Each part is the start of a plane, a width and a run."""
-    planes = [Plane(start, count * width // 8, unit, width == 8) for start, width, _ in parts]
-    return Field(tuple(_bits(plane, *part[1:]) for plane, part in zip(planes, parts)), zero)
+    bits = (
+        _bits(Plane(start, count * width // 8, unit, is_signed=width == 8), width, run)
+        for start, width, run in parts
+    )
+    return Field(tuple(bits), zero)
 
 
 _codes = partial(_field, unit=4)  # a processor multiplies four bytes at a time
@@ -140,10 +144,10 @@ def _six_bits(half: int) -> Field:
 
 _BYTES = Format(
     "int8",
-    32,
-    32,
-    Field((_bits(Plane(0, 32, 4), 8, 32),), is_signed=True),
-    Factor(32, dtypes.float32),
+    block=32,
+    group=32,
+    codes=Field((_bits(Plane(0, 32, 4), 8, 32),), is_signed=True),
+    scale=Factor(32, dtypes.float32),
 )
 
 
@@ -154,6 +158,7 @@ def _inputs(group: int, zero: int | None) -> Format:
 
 
 def _formats() -> Iterator[Format]:
+    """Each has a name, the sizes of a block and a group, its codes, and then its factors."""
     first, second = Factor(0), Factor(2)
     yield Format("q4_0", 32, 32, _codes(32, 8, (2, 4, 16)), first)
     yield Format("q4_1", 32, 32, _codes(32, 0, (4, 4, 16)), first, second)

@@ -30,15 +30,18 @@ class Rewriter:
         return self.bodies.pop()
 
     def copy(self, item: Any) -> Any:
+        """The new program's counterpart of an instruction's field."""
         if isinstance(item, tuple):
             return tuple(map(self.copy, item))
         if isinstance(item, Expr):
             return integers.substitute(item, self._atom)
         if isinstance(item, Value):
             return self.copies.get(item, item)
-        if isinstance(item, Axis | Counter | Computed | Cell) and item not in self.copies:
+        if not isinstance(item, Axis | Counter | Computed | Cell):
+            return item
+        if item not in self.copies:
             self.copies[item] = self._fresh(item)
-        return self.copies[item] if isinstance(item, Axis | Counter | Computed | Cell) else item
+        return self.copies[item]
 
     def _atom(self, atom: Any) -> integers.Int | None:
         return self.copy(atom).expr if isinstance(atom, integers.Ranged) else None

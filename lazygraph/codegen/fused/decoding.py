@@ -10,12 +10,10 @@ from ... import lang
 from ...ir import dtypes
 from ...ir.dtypes import DType, float32, int32, uint32
 from ...ir.integers import Int
-from ...ir.quantization import Bits, Encoding, Factor, Field, Plane
+from ...ir.quantization import EACH_BYTE, Bits, Encoding, Factor, Field, Plane
 from ...lang import instructions, values
 from ...lang.instructions import Parameter
 from ...lang.values import Index, Tile
-
-_EACH_BYTE = 0x01010101
 
 
 @dataclass
@@ -48,14 +46,13 @@ class Decoder:
         """A word with the codes of four columns, from a multiple of four, each in a byte."""
         format, parts, low = self.encoding.format, [], 0
         for bits in format.codes.parts:
-            (byte, shift), (_, next_shift) = (
-                bits.locate(column % format.block + n) for n in (0, 1)
-            )
+            byte, shift = bits.locate(column % format.block)
+            _, next_shift = bits.locate(column % format.block + 1)
             word = self._load(bits.plane, column, byte - byte % 4, uint32)
             word = _shifted(word, shift + byte % 4 * 8)
             if next_shift != shift:  # they are neighbouring bits, and this spreads them out
                 word = (word & 15) * 0x204081
-            part = word if bits.width == 8 else word & (((1 << bits.width) - 1) * _EACH_BYTE)
+            part = word if bits.width == 8 else word & (((1 << bits.width) - 1) * EACH_BYTE)
             parts.append(part << low if low else part)
             low += bits.width
         return self._translated(reduce(operator.or_, parts))
@@ -69,21 +66,20 @@ class Decoder:
         return values.emit(instructions.Translate(word.axes, word.dtype, word, table))
 
     def sums(self, column: Int) -> Tile:
+        """Of a column's group, in rounded inputs."""
         format = self.encoding.format
         assert format.sums is not None
         dtype = float32 if format.sums.zero is None else int32
-        return self._load(
-            format.sums.plane, column, column % format.block // format.group * 4, dtype
-        )
+        group = column % format.block // format.group
+        return self._load(format.sums.plane, column, group * dtype.itemsize, dtype)
 
     def stream(self, column: Int) -> Tile:
         """The byte that is as far through the rows' panel as the column is through a row."""
         encoding, format = self.encoding, self.encoding.format
         share = format.nbytes * encoding.panel * format.group // format.block
         groups = self.row // encoding.panel * (encoding.shape[-1] // format.group)
-        return values.load(
-            self.parameter, dtypes.uint8, (groups + column // format.group) * share, None
-        )
+        address = (groups + column // format.group) * share
+        return values.load(self.parameter, dtypes.uint8, address, None)
 
     def _field(self, field: Field, column: Int, every: int) -> Tile:
         """A column's integer, where there is one for `every` so many columns."""
@@ -94,7 +90,7 @@ class Decoder:
             low += bits.width
         whole = reduce(operator.or_, parts).bitcast(int32)
         if field.is_signed:
-            return whole << (32 - low) >> (32 - low)
+            return whole << (32 - low) >> (32 - low)  # extends the sign
         return whole - field.zero if field.zero else whole
 
     def _word(self, bits: Bits, column: Int, every: int) -> Tile:
@@ -118,5 +114,6 @@ def _shifted(word: Tile, shift: Int) -> Tile:
 
 
 def _power_of_two(exponent: Tile) -> Tile:
+    """`2 ** (exponent - 128)`, of which the two least are subnormal."""
     wide = exponent.astype(uint32)
     return lang.where(wide < 2, 0x200000 << wide, (wide - 1) << 23).bitcast(float32)
