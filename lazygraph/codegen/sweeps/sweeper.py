@@ -216,7 +216,7 @@ def _source_lanes(point: Point, along: Axis, offset: Int) -> list[int] | None:
     if along not in point.at or integers.stride(point.at[along].offset, point.lane) != 1:
         return None
     within = offset - point.at[along].offset + point.lane.expr
-    if set(leaves(within)) != {point.lane}:
+    if set(integers.leaves(within)) != {point.lane}:
         return None
     lanes = [integers.evaluate(within, {point.lane: lane}) for lane in range(point.width)]
     is_held = point.width >= along.extent or all(0 <= lane < point.width for lane in lanes)
