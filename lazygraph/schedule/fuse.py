@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import combinations
 
@@ -168,11 +169,13 @@ class _Fuser:
         return any(expiry <= self.traits[kernel].epoch for kernel in kernels)
 
     def _inlines_costly(self, number: int, demand: _Demand) -> bool:
-        """A costly node goes into one kernel at most, and only if that would not repeat it."""
+        """A costly node is inlined only if that would not repeat it."""
         node, traits = self.graph[number], self.traits[number]
         dense = {key: loops for key, loops in demand.uses.items() if key not in demand.sampled}
         kernels = {kernel for kernel, _ in dense}
-        if len(kernels) > 1 or len(demand.uses) > _MAX_COPIES:
+        if len(demand.uses) > _MAX_COPIES:
+            return False
+        if len(kernels) > 1 and not (node.op is Op.MATH and _are_folded_apart(dense)):
             return False
         is_rounded = any(self.graph[kernel].op is Op.ENCODE for kernel in kernels)
         is_epilogue = traits.level and traits.maps_products
@@ -239,10 +242,20 @@ def _takes_few(gather: Node, table: Node) -> bool:
     return _FEW * capacity(gather.shape) <= capacity(table.shape)
 
 
+def _are_folded_apart(uses: dict[tuple[int, Use], frozenset[Atom]]) -> bool:
+    """Whether reductions take disjoint parts of a value, as a long one's chunks and its rest do."""
+    are_folded = all(loops & set(leaves(use.position)) for (_, use), loops in uses.items())
+    return are_folded and _are_disjoint(use for _, use in uses)
+
+
 def _are_parts(uses: list[Use]) -> bool:
     """Whether these are disjoint parts of a value, as a split gives, cut between whole panels."""
     offsets = [use.position - uses[0].position for use in uses]
     if not all(isinstance(offset, int) and offset % _PANEL == 0 for offset in offsets):
         return False
+    return _are_disjoint(uses)
+
+
+def _are_disjoint(uses: Iterable[Use]) -> bool:
     regions = (Region.at(use.position, 1) for use in uses)
     return not any(a.overlaps(b) for a, b in combinations(regions, 2))

@@ -111,6 +111,14 @@ def test_a_gather_of_few_elements_computes_only_those(device):
     np.testing.assert_allclose(loss.item(), wanted.mean(), rtol=1e-6)
 
 
+def test_a_long_reduction_with_a_ragged_end_stores_no_operand(device):
+    (array,) = draw(40_003)
+    x = lg.asarray(array).realize()
+    total = lg.exp(x).sum()
+    assert lg.plan(total, x.std(), x.argmax()).peak_bytes < array.nbytes // 8
+    np.testing.assert_allclose(total.item(), np.exp(array).sum(dtype=float), rtol=1e-6)
+
+
 def test_a_small_lazy_argument_is_computed_in_a_custom_kernels_loads(device):
     @lg.kernel
     def difference(out, a, b):
