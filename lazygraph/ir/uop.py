@@ -50,6 +50,7 @@ class Op(Enum):
     __hash__ = object.__hash__
 
 
+_BUFFER = Op.BUFFER  # Python 3.11 takes long to find an enum's member
 EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
 # How many calls up the user's line is at the least, since looking at a frame takes 0.1 µs. The
 # nodes that have none are no work of their own, and most operations make several.
@@ -156,6 +157,13 @@ class UOp:
         node._key, _interned[key] = key, node.reference
         return node
 
+    @staticmethod
+    def holding(buffer: Any, shape: Shape, dtype: DType) -> UOp:
+        """Data that exists already."""
+        node = UOp(_BUFFER, (), None, shape, dtype, buffer.device)
+        node.buffer = buffer
+        return node
+
     def unshare(self, _table: dict[Any, Any] = _interned) -> None:
         """Never be found by interning again: this node is about to be written or settled."""
         # The table is a default argument because nodes outlive this module's globals at exit.
@@ -173,7 +181,7 @@ class UOp:
 
     def settle(self, buffer: Any) -> None:
         self._detach()
-        self.op, self.src, self.arg, self.buffer = Op.BUFFER, (), None, buffer
+        self.op, self.src, self.arg, self.buffer = _BUFFER, (), None, buffer
         self.recomputed = False
 
     def live_users(self) -> list[UOp]:

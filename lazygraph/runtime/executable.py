@@ -39,6 +39,9 @@ class _Table:
     checks: list[Check]
     collectives: list[int]  # among its steps
 
+    def words(self, frame: Frame) -> np.ndarray:
+        return frame.array[self.sources] + self.addends
+
 
 class _Transfer(NamedTuple):
     target: int
@@ -169,12 +172,17 @@ class Executable:
         self, given: Given, values: Mapping[Any, int], frame: Frame | None = None
     ) -> list[Buffer]:
         """Run on the frame's buffers and the given ones. Gives one for each slot in `fresh`."""
-        if self._is_atomic and not faults.alive and not faults.log:
-            return self._run(given, values, frame or self._frame)
-        with Uninterrupted():
-            return self._run(given, values, frame or self._frame)
+        frame = frame or self._frame
+        if not self._is_atomic or faults.alive or faults.log or profile.active:
+            with Uninterrupted():
+                return self._run_parts(frame, given, self._fill(frame, given, values))
+        made = self._fill(frame, given, values)
+        only: Any = self._parts[0]
+        only.device.run(only.kernels, only.words(frame), ())
+        return made[: len(self.fresh)]
 
-    def _run(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
+    def _fill(self, frame: Frame, given: Given, values: Mapping[Any, int]) -> list[Buffer]:
+        """Complete a frame for one run. Gives the buffers that this has allocated."""
         words, made = frame.words, []
         for word, device, nbytes in self._allocations:
             made.append(buffer := device.allocate(nbytes))
@@ -183,7 +191,9 @@ class Executable:
             words[self._word[slot]] = buffer.address
         for value, word in self._integers.items():
             words[word] = integers.evaluate(value, values)
+        return made
 
+    def _run_parts(self, frame: Frame, given: Given, made: list[Buffer]) -> list[Buffer]:
         outcomes: list[faults.Outcome] = []
         buffers: dict[Any, Buffer] = {}  # by owner; most runs never need them
         for part in self._parts:
@@ -191,8 +201,7 @@ class Executable:
                 buffers = buffers or self._buffers(frame, given, made)
                 self._move(part, buffers)
                 continue
-            table = frame.array[part.sources]
-            table += part.addends
+            table = part.words(frame)
             if part.collectives:
                 statuses = frame.statuses | {slot: buffer.status for slot, buffer in given}
                 relay = faults.Relay(self.schedule, part.collectives, outcomes, statuses)

@@ -41,8 +41,7 @@ def asarray(data: Any, dtype: Any = None, device: Any = None, copy: bool | None 
     device = get_device(device)
     home = device if device.name == "cpu" else cpu  # going on to a GPU is then a lazy transfer
     with lock:
-        leaf = UOp(Op.BUFFER, (), None, shape, array.dtype, home)
-        leaf.buffer = home.allocate(array.nbytes)
+        leaf = UOp.holding(home.allocate(array.nbytes), shape, array.dtype)
         home.upload(leaf.buffer, array)
         return Tensor._of(leaf).to_device(device)
 
@@ -61,9 +60,8 @@ def _shared(array: Any, dtype: DType | None, device: Device) -> Tensor:
         )
     if tracing.trace is not None:
         raise TraceError("asarray: memory cannot be shared under jit; share it before the call")
-    leaf = UOp(Op.BUFFER, (), None, shapes.checked("asarray", array.shape), array.dtype, device)
-    leaf.buffer = host_buffer(device, array)
-    return Tensor._of(leaf)
+    shape = shapes.checked("asarray", array.shape)
+    return Tensor._of(UOp.holding(host_buffer(device, array), shape, array.dtype))
 
 
 def _host_array(data: Any, dtype: DType | None) -> np.ndarray:

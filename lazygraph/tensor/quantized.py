@@ -10,7 +10,7 @@ import numpy as np
 from ..ir import dtypes
 from ..ir.quantization import FORMATS, Encoding, Format, Plane
 from ..ir.scalar import Math
-from ..ir.uop import Op, UOp
+from ..ir.uop import UOp
 from ..ir.view import View
 from ..runtime.devices import get_device
 from ..runtime.sharing import host_array
@@ -44,9 +44,8 @@ class QuantizedTensor(Tensor):
             )
         shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.block)
         encoding = Encoding(kind, shape, device.target.quantized_panel)
-        leaf = UOp(Op.BUFFER, (), None, (encoding.nbytes,), dtypes.uint8, device)
         with lock:
-            leaf.buffer = device.allocate(encoding.nbytes)
+            leaf = UOp.holding(device.allocate(encoding.nbytes), (encoding.nbytes,), dtypes.uint8)
         if device.name == "cpu":  # without the lock, so that threads can each load a weight
             _lay_out(blocks, encoding, host_array(leaf.buffer))
         else:

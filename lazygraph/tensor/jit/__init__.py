@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import TraceError
+from ...runtime.collector import Uncollected
 from ...settings import settings
 from ..core.evaluate import lock, ordering
 from ..core.storage import tracing
@@ -95,7 +96,8 @@ class Jitted:
         key, changes = arguments.key, _changes()
         self._warn_if_frequent(key)
         self.captures += 1
-        result, made = capture(self._function, arguments)
+        with Uncollected():
+            result, made = capture(self._function, arguments)
         if made is not None:
             self._escapes.pop(key, None)
             self._captures[key] = [made, *self._captures.get(key, [])][:_MAX_PER_KEY]

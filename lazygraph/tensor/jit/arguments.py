@@ -32,8 +32,6 @@ def is_leaf(value: Any) -> bool:
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
-    if not kwargs and _OWN_LEAVES.issuperset(map(type, args)):  # the usual call needs no walk
-        return (list, None, (trees.LEAF,) * len(args)), [*args]
     leaves: list[Any] = []
     return trees.flatten((args, kwargs) if kwargs else [*args], is_leaf, leaves), leaves
 
@@ -101,8 +99,12 @@ class Arguments:
     __slots__ = ("key", "leaves", "outlines", "storages", "structure", "tensors", "variables")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.structure, self.leaves = flatten(args, kwargs)
-        self.tensors = uploaded(self.leaves)
+        if not kwargs and _OWN_LEAVES.issuperset(map(type, args)):  # the usual call needs no walk
+            self.structure: Hashable = (list, None, (trees.LEAF,) * len(args))
+            self.leaves = self.tensors = [*args]
+        else:
+            self.structure, self.leaves = flatten(args, kwargs)
+            self.tensors = uploaded(self.leaves)
         self.storages: list[Storage] = []
         self.variables = rename = Renamer()
         numbers: dict[Storage, int] = {}
