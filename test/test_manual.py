@@ -28,8 +28,8 @@ def snippets(page):
 
 
 def loosely(text):
-    """Without what any change to the compiler may renumber: values, registers and table widths."""
-    text = re.sub(r"\b[vt]\d+\b|\bi\d{3,}\b|%(r\w+|ymm\d+)|─+", "_", text)
+    """Without the numbers of generated values, or the widths of tables."""
+    text = re.sub(r"\b[vt]\d+\b|\bi\d{3,}\b|─+", "_", text)
     return " ".join(text.split())
 
 
@@ -54,7 +54,9 @@ def run(tmp_path, monkeypatch, capsys):
             exec(compile("\n" * lines + code, path, "exec"), names)
             lines += code.count("\n")
             printed = capsys.readouterr().out
-            if shown and language not in unchecked:
+            if language == "asm":  # their order and operands are LLVM's choice
+                assert set(re.findall(r"^ +(\w+)", shown, re.MULTILINE)) <= set(printed.split())
+            elif shown and language not in unchecked:
                 assert_shows(printed, shown)
         return names
 
