@@ -6,6 +6,24 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
+class ProductTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int
+
+
+class ChunkTile(NamedTuple):
+    """That of the delta rule in chunks."""
+
+    tokens: int
+    columns: int
+
+
 class FrameTiles(NamedTuple):
     """Those of the frame-wise delta rule."""
 
@@ -27,35 +45,36 @@ class SortTiles(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiles:
-    """Tile sizes, in elements. A triple is rows, columns and depth."""
+    """Tile sizes, in elements. A name that ends in `half` is for operands of 16 bits."""
 
     map: int  # of one task of an elementwise or reducing kernel
     fold: int  # of the reduced axis, in one trip of its loop
     matvec: int  # of the matrix, in one task of its product with a vector
     tasks: int  # a count below which tiles are made smaller
-    matmul: tuple[int, int, int]
-    matmul_half: tuple[int, int, int]
-    attention: tuple[int, int]  # queries, keys
-    attention_half: tuple[int, int]
+    matmul: ProductTile
+    matmul_half: ProductTile
+    attention: AttentionTile
+    attention_half: AttentionTile
     attention_tasks: int  # the keys are split until there are about this many tasks
-    delta_columns: int
+    delta_columns: int  # of the delta rule's state, in one task
     delta_step_columns: int = 0  # if more, for one token: whole rows of the state make one stream
-    matmul_bytes: tuple[int, int, int] = (0, 0, 0)  # of a quantised weight, if it has panels
-    matmul_wide: tuple[int, int, int] | None = None  # for a large right operand that lies in rows
-    attention_wide: tuple[int, int] | None = None  # in halves, for heads of 129 to 256
-    attention_narrow: tuple[int, int] | None = None  # for wider heads still, or few queries
+    matmul_bytes: ProductTile = ProductTile(0, 0, 0)  # of a quantised weight, if it has panels
+    matmul_wide: ProductTile | None = None  # for a large right operand that lies in rows
+    attention_wide: AttentionTile | None = None  # in halves, for heads of 129 to 256
+    attention_narrow: AttentionTile | None = None  # for wider heads still, or few queries
     frames: FrameTiles | None = None  # in halves, if they are not a product's
-    delta_chunk: tuple[int, int] = (0, 0)  # tokens and columns; none, for the plain recurrence
+    delta_chunk: ChunkTile = ChunkTile(0, 0)  # with no tokens, it is the plain recurrence
     across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
     scan: int = 256  # elements that a task's running total takes at once
     sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
-    def attention_blocks(self, is_half: bool, queries: int, head: int) -> tuple[int, int]:
+    def attention_blocks(self, is_half: bool, queries: int, head: int) -> AttentionTile:
         if not is_half:
             return self.attention
-        special = self.attention_narrow if queries <= 32 or head > 256 else self.attention_wide
-        return special if special and (queries <= 32 or head > 128) else self.attention_half
+        if queries <= 32 or head > 256:
+            return self.attention_narrow or self.attention_half
+        return self.attention_wide if self.attention_wide and head > 128 else self.attention_half
 
 
 CPU_TILES = Tiles(
@@ -63,15 +82,15 @@ CPU_TILES = Tiles(
     fold=4096,
     matvec=32768,
     tasks=4,
-    matmul=(192, 64, 1024),
-    matmul_half=(192, 64, 4096),
-    attention=(192, 96),
-    attention_half=(192, 96),
+    matmul=ProductTile(192, 64, 1024),
+    matmul_half=ProductTile(192, 64, 4096),
+    attention=AttentionTile(192, 96),
+    attention_half=AttentionTile(192, 96),
     attention_tasks=16,
     delta_columns=64,
-    matmul_wide=(384, 128, 1024),
+    matmul_wide=ProductTile(384, 128, 1024),
     delta_step_columns=256,
-    matmul_bytes=(258, 32, 4096),
+    matmul_bytes=ProductTile(258, 32, 4096),
     across=1024,
     scan=64,
     sort=SortTiles(lanes=16, together=1, chunk=512 << 10),
@@ -82,32 +101,27 @@ GPU_TILES = Tiles(
     fold=4096,
     matvec=8192,
     tasks=128,
-    matmul=(64, 64, 16),
-    matmul_half=(64, 64, 16),
-    attention=(8, 16),
-    attention_half=(8, 16),
+    matmul=ProductTile(64, 64, 16),
+    matmul_half=ProductTile(64, 64, 16),
+    attention=AttentionTile(8, 16),
+    attention_half=AttentionTile(8, 16),
     attention_tasks=32,
     delta_columns=8,
 )
-TENSOR_CORE_TILES = Tiles(
-    map=1024,
-    fold=4096,
-    matvec=8192,
-    tasks=128,
-    matmul=(64, 64, 16),
-    matmul_half=(128, 128, 32),
-    attention=(8, 16),
-    attention_half=(32, 16),
+TENSOR_CORE_TILES = replace(
+    GPU_TILES,
+    matmul_half=ProductTile(128, 128, 32),
+    attention_half=AttentionTile(32, 16),
     attention_tasks=64,
     delta_columns=4,
 )
 HOPPER_TILES = replace(
     TENSOR_CORE_TILES,
-    matmul_half=(128, 256, 64),
-    attention_half=(128, 128),
-    attention_wide=(128, 64),
-    attention_narrow=(64, 32),
-    delta_chunk=(64, 64),
+    matmul_half=ProductTile(128, 256, 64),
+    attention_half=AttentionTile(128, 128),
+    attention_wide=AttentionTile(128, 64),
+    attention_narrow=AttentionTile(64, 32),
+    delta_chunk=ChunkTile(64, 64),
     frames=FrameTiles(rows=128, tokens=32, state_columns=32, depth=128, outputs=64, columns=128),
 )
 
@@ -133,4 +147,4 @@ class Target:
     @property
     def quantized_panel(self) -> int:
         """The same for a quantised one, whose products keep both integer and float totals."""
-        return min(self.panel, self.tiles.matmul_bytes[1] or 1)
+        return min(self.panel, self.tiles.matmul_bytes.columns or 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from ... import lang
 from ...ir import dtypes
@@ -107,6 +108,13 @@ class Decoder:
         if encoding.panel > 1:
             byte = byte // plane.unit * steps.unit + self.row % encoding.panel * steps.row
         return values.load(self.parameter, dtype, (address + byte) // dtype.itemsize, self.mask)
+
+
+class Operand(NamedTuple):
+    """Of a product: its rows, and the column that goes along the product's depth."""
+
+    decoder: Decoder
+    column: Int
 
 
 def _shifted(word: Tile, shift: Int) -> Tile:

@@ -1,7 +1,7 @@
 """Make one tile program of a producer and a consumer, so that the result never reaches memory.
 
-The joined program takes the consumer's other parameters, and then the producer's inputs. With it
-comes, for each of its variables, that variable's place among the consumer's and the producer's.
+The producer either runs first, as a prologue, or is spliced into the consumer's loads. The joined
+program takes the consumer's other parameters, and then the producer's inputs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir.integers import Variable
 from ...lang.axes import Counter
@@ -31,7 +31,10 @@ from ...lang.target import Target
 from .formula import Formula
 from .tiling import element, tile_program
 
-Joined = tuple[Program, list[int]]
+
+class Joined(NamedTuple):
+    program: Program
+    places: list[int]  # of each of its variables, among the consumer's and then the producer's
 
 
 class _Renamer(Rewriter):
@@ -75,7 +78,7 @@ class _Join:
         grid = list(map(rewriter.copy, self.consumer.grid))
         joined = Program(self.consumer.name, self.parameters, grid, body)
         joined.text, joined.variables = describe(joined)
-        return joined, [self.variables.index(variable) for variable in joined.variables]
+        return Joined(joined, [self.variables.index(variable) for variable in joined.variables])
 
 
 @lru_cache(maxsize=256)
@@ -89,17 +92,20 @@ def with_prologue(
     producer = tile_program(formula, target)
     join = _Join(consumer, [passed], producer)
     earlier = consumer.body[0].body if isinstance(consumer.body[0], Once) else []
-    scratch = Scratch(-1 - len(earlier), consumer.parameters[passed].alignment, nbytes)
+    number = -1 - len(earlier)  # so that it is no argument's, nor an earlier prologue's
+    scratch = Scratch(number, consumer.parameters[passed].alignment, nbytes)
     names: dict[Any, Any] = dict(zip(producer.parameters, [scratch, *join.inputs]))
     renamer = _Renamer(names | {variable: variable for variable in producer.variables})
     once = renamer.block(producer.body)
-    for counter in reversed(producer.grid or [Counter(0, 1)]):
+    for counter in reversed(producer.grid or [Counter(0, 1)]):  # its tasks become loops
         once = [Loop((), once, renamer.copy(counter))]
     main = _Renamer(join.names | {consumer.parameters[passed]: scratch})
     return join.finish(main, once)
 
 
 class _Splicer(_Renamer):
+    """Replaces each load of the producer's result by the formula for those elements."""
+
     def __init__(
         self, join: _Join, starts: dict[Parameter, int], formula: Formula, target: Target
     ) -> None:
@@ -111,7 +117,7 @@ class _Splicer(_Renamer):
             return super().rewrite(instruction)
         start = self.starts[instruction.parameter] // instruction.dtype.itemsize
         with building("", self.target) as builder:
-            for outer in self.copies.values():
+            for outer in self.copies.values():  # the address may use any of them
                 builder.declare(outer)
             value = element(self.formula, self.join.inputs, instruction.address + start).value
         self.bodies[-1] += builder.program.body

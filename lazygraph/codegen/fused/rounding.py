@@ -6,7 +6,7 @@ from ... import lang
 from ...ir import dtypes, integers
 from ...ir.dtypes import float32, int32
 from ...ir.integers import Int
-from ...ir.quantization import Encoding, Plane
+from ...ir.quantization import EACH_BYTE, Encoding, Plane
 from ...ir.scalar import Math
 from ...lang import functions, instructions, values
 from ...lang.axes import Axes, Axis, union
@@ -14,7 +14,7 @@ from ...lang.builder import builder
 from ...lang.control import as_axis
 from ...lang.instructions import Parameter
 from ...lang.values import Index, Tile
-from .decoding import Decoder
+from .decoding import Operand
 
 _TO_INTEGER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _LEAST_PEAK = dtypes.to_bits(2.0**-100, float32)  # so that its inverse is finite
@@ -34,7 +34,7 @@ def store_rounded(
     blocks = _coarser(columns, format.block)
     groups, within = lang.span(format.block // format.group), lang.span(format.group)
     column = blocks * format.block + groups * format.group + within
-    if columns not in tile.value.axes:
+    if columns not in tile.value.axes:  # it is the same all along, but must have the axis
         tile = lang.where(Index(columns.expr) >= 0, tile, tile)
     x = lang.take(tile, Index(columns.expr), column)
     position = integers.substitute(position, {columns: column.index}.get)
@@ -62,21 +62,18 @@ def _sum_of_quads(signed: Tile, unsigned: Tile, quads: Index) -> Tile:
     return functions.reduce(Math.ADD, products, quads)
 
 
-def byte_dot(
-    left: tuple[Decoder, Int], right: tuple[Decoder, Int], axes: Axes, depth: Axis,
-    initial: Tile | int,
-) -> Tile:  # fmt: skip
-    """Of rounded inputs and quantised weights. Each comes with its column, which has `depth`."""
-    (inputs, _), (weights, _) = left, right
+def byte_dot(left: Operand, right: Operand, axes: Axes, depth: Axis, initial: Tile | int) -> Tile:
+    """The product of rounded inputs, on the left, and quantised weights."""
+    inputs, weights = left.decoder, right.decoder
     format = weights.encoding.format
     groups, quads = _coarser(depth, format.group), lang.span(format.group // 4)
     first = {depth: (groups * format.group).index}
-    here, there = (integers.substitute(column, first.get) for _, column in (left, right))
+    here, there = (integers.substitute(side.column, first.get) for side in (left, right))
     words = inputs.quad(here + quads.index * 4), weights.quad(there + quads.index * 4)
     scales = inputs.factor(inputs.encoding.format.scale, here), weights.factor(format.scale, there)
     minimum = weights.factor(format.minimum, there) if format.minimum else None
     if not inputs.encoding.format.sums:  # many threads share the groups, and each sums its own
-        ones = Tile(values.as_value(0x01010101, dtypes.uint32))
+        ones = Tile(values.as_value(EACH_BYTE, dtypes.uint32))
         sums, whole = (_sum_of_quads(words[0], other, quads) for other in (ones, words[1]))
         whole = (whole - sums * format.zero if format.zero else whole).astype(float32) * scales[1]
         whole = whole if minimum is None else lang.fma(sums.astype(float32), minimum, whole)

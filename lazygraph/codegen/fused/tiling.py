@@ -25,7 +25,7 @@ from ...lang.instructions import Parameter
 from ...lang.program import Program
 from ...lang.target import Target
 from ...lang.values import Carry, Index, Tile
-from .decoding import Decoder
+from .decoding import Decoder, Operand
 from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
 from .rounding import byte_dot, store_rounded
 from .schedules import Blocks, divide, merge_dimensions
@@ -67,11 +67,10 @@ class _Terms:
         tests = [values.holds(self.index(guard)) for guard in guards]
         return reduce(operator.and_, tests) if tests else None
 
-    def decoder(self, term: Decode) -> tuple[Decoder, Int]:
-        """Of a term's row, with its column."""
+    def decoded(self, term: Decode) -> Operand:
         columns, parameter = term.encoding.shape[-1], self.parameters[term.parameter]
         row, column = self.index(term.index // columns), self.index(term.index % columns)
-        return Decoder(parameter, term.encoding, row, self.mask(term.guards)), column
+        return Operand(Decoder(parameter, term.encoding, row, self.mask(term.guards)), column)
 
     def term(self, number: int) -> Tile:
         if number not in self.known:
@@ -83,7 +82,7 @@ class _Terms:
         operands = [self.term(operand) for operand in term.operands]
         match term:
             case Decode():
-                decoder, column = self.decoder(term)
+                decoder, column = self.decoded(term)
                 return decoder.element(column)
             case Read():
                 address, mask = self.index(term.index), self.mask(term.guards)
@@ -102,7 +101,11 @@ class _Terms:
                 axes = union(value.axes for value in inputs)
                 return values.emit(instructions.Apply(axes, term.dtype, term.op, inputs))
         assert isinstance(term, Lookup)
-        at, size, mask = operands[0], Index(term.index), self.mask(term.guards)
+        return self._checked_index(term, *operands)
+
+    def _checked_index(self, term: Lookup, at: Tile) -> Index:
+        """A negative one counts from the end. One out of range is reported, and then reads as 0."""
+        size, mask = Index(term.index), self.mask(term.guards)
         at = lang.where(at < 0, at + size, at)
         inside = (at >= 0) & (at < size)
         values.check(inside if mask is None else inside | ~mask)
@@ -113,11 +116,12 @@ class _Terms:
 class _Tiler(_Terms):
     def __init__(self, formula: Formula, builder: Builder) -> None:
         super().__init__(formula, dict(enumerate(map(builder.parameter, formula.alignments))))
-        self.division, self.is_alone = divide(formula, builder.target), builder.target.threads == 1
+        self.division = divide(formula, builder.target)
+        self.is_alone = builder.target.threads == 1
         if not self.division.has_rows and self.is_alone:
             self.unit = (as_axis(lang.span(1)),)
         self.row: Index | None = None  # the one axis of all the folds and the result, if it can be
-        self.alike: dict[Hashable, Tile] = {}  # by what they are, along that axis
+        self.alike: dict[Hashable, Tile] = {}  # terms that are the same once they are on that axis
 
     def _whole_row(self) -> Index | None:
         """If each pass over the row is one tile, then it need be loaded and mapped only once."""
@@ -136,14 +140,17 @@ class _Tiler(_Terms):
         if self.row is None or not isinstance(term, Read | Compute):
             return super()._term(number)
         inputs = tuple(self.term(operand).value for operand in term.operands)
-        if (key := (replace(term.map(self.index), operands=()), inputs)) not in self.alike:
+        key = replace(term.map(self.index), operands=()), inputs
+        if key not in self.alike:
             tile = super()._term(number)
             # A load is repeated for each use, but what is computed from it stays in registers.
+            # So a group's load gets a bitcast, which does nothing else.
             is_held = isinstance(term, Read) and term.dtype in FLOATS and not self.is_alone
             self.alike[key] = tile.bitcast(term.dtype) if is_held else tile
         return self.alike[key]
 
     def run(self) -> None:
+        """Declare the tasks, compute the folds, and then compute and store the result."""
         formula = self.formula
         for variable, size, block in self.division.tasks:
             axis = lang.tile(size, block) if block > 1 else lang.task(size)
@@ -182,7 +189,7 @@ class _Tiler(_Terms):
             for number, fold in folds.items():
                 so_far = carries.get(number)
                 if axes := in_bytes[number]:
-                    left, right = self._decoders(fold)
+                    left, right = self._decoded_operands(fold)
                     start = 0 if so_far is None else so_far
                     totals[number] = byte_dot(left, right, axes, as_axis(axis), start)
                 else:
@@ -192,32 +199,33 @@ class _Tiler(_Terms):
         del self.positions[first.variable]
         self.known = outside | totals | {n: Tile(carry.value) for n, carry in carries.items()}
 
-    def _decoders(self, fold: Fold) -> list[tuple[Decoder, Int]]:
+    def _decoded_operands(self, fold: Fold) -> list[Operand]:
         terms = (self.formula.terms[operand] for operand in fold.operands)
-        return [self.decoder(term) for term in terms if isinstance(term, Decode)]
+        return [self.decoded(term) for term in terms if isinstance(term, Decode)]
 
     def _byte_axes(self, fold: Fold, depth: Axis) -> Axes:
         """The rows and the columns, if this multiplies whole blocks of inputs rounded for it."""
-        if not self.division.uses_dot or len(operands := self._decoders(fold)) != 2:
+        if not self.division.uses_dot or len(operands := self._decoded_operands(fold)) != 2:
             return ()
         (inputs, _), (weights, _) = operands
         rows, columns = axes_of(inputs.row) or self.unit, axes_of(weights.row)
         wanted = weights.encoding.format.inputs(with_sums=self.is_alone)
-        fits = inputs.encoding.format is wanted and all(
-            integers.divisor(column - depth.expr) % BLOCK == 0 and not axes_of(column - depth.expr)
-            for _, column in operands
-        )
+        starts = [operand.column - depth.expr for operand in operands]
+        is_whole = all(integers.divisor(at) % BLOCK == 0 and not axes_of(at) for at in starts)
+        # A group takes one row in each task. No axis may serve as two of the three.
         axes = union([rows, columns, [depth]])
-        counts = (len(rows), len(columns), len(axes) - len(rows))
-        return axes[:-1] if fits and counts == (self.is_alone, 1, 2) else ()
+        is_matrix = len(rows) == self.is_alone and len(columns) == 1 and len(axes) == len(rows) + 2
+        return axes[:-1] if inputs.encoding.format is wanted and is_whole and is_matrix else ()
 
     def _start(self, number: int, fold: Fold) -> Carry:
+        """The running total of a fold that takes several trips."""
         varying = (at for v, at in self.positions.items() if v in self.formula.variables[number])
         axes = union([self.unit, *map(axes_of, varying)])
         start = identity(fold.op, fold.dtype)
         return lang.carry(start, *(Index(axis.expr) for axis in axes), dtype=fold.dtype)
 
     def _combine(self, fold: Fold, parts: list[Tile], axis: Index, so_far: Tile | None) -> Tile:
+        """One trip of a fold: a `dot` if its operands are two matrices, and else a reduction."""
         axes = [part.value.axes for part in parts] if self.division.uses_dot else []
         if list(map(len, axes)) == [2, 2] and len(union(axes)) == 3:
             return lang.dot(parts[0], parts[1], 0 if so_far is None else so_far)

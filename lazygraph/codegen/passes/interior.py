@@ -19,7 +19,7 @@ from .products import Method, Product
 @dataclass
 class Interior:
     whole: set[Axis] = field(default_factory=set)  # all of whose positions are valid
-    true: set[Holds] = field(default_factory=set)
+    true: set[Holds] = field(default_factory=set)  # at every position
     margins: list[Int] = field(default_factory=list)  # the trip is one if all are nonnegative
 
 
@@ -35,18 +35,18 @@ def find_interior(loop: Loop, known: Collection[object]) -> Interior:
         return found
 
     def admits(margin: Int | None) -> bool:
+        """Add a condition to the test, if it can be worked out at the top of a trip."""
         if margin is None or not all(value in known for value in values_in(margin)):
             return False
-        found.margins += [margin] * (integers.least(margin) < 0)
+        if integers.least(margin) < 0:
+            found.margins.append(margin)
         return True
 
     axes = union(instruction.axes for instruction in loop.body)
     moving = [axis for axis in axes if loop.counter in integers.leaves(axis.start)]
     found.whole = {axis for axis in moving if admits(axis.stop - axis.start - axis.extent)}
-    for test in loop.body:
-        is_edge = isinstance(test, Holds) and any(axis in moving for axis in test.axes)
-        if isinstance(test, Holds) and is_edge and admits(_extreme(test.index, least=True)):
-            found.true.add(test)
+    tests = [test for test in loop.body if isinstance(test, Holds) and set(test.axes) & set(moving)]
+    found.true = {test for test in tests if admits(_extreme(test.index, least=True))}
     return found
 
 
@@ -54,9 +54,10 @@ def _extreme(index: Int, least: bool) -> Int | None:
     """A bound on an index over the whole tile, if it grows or shrinks steadily along each axis."""
     bound: Int = integers.constant(index)
     for atom, scale in integers.terms(index).items():
-        wants_least, part = least == (scale > 0), None
+        wants_least = least == (scale > 0)
+        part: Int | None = None
         if not axes_of(atom.expr):
-            part = atom.expr + 0
+            part = atom.expr
         elif isinstance(atom, Axis):
             part = atom.start + (0 if wants_least else atom.extent - 1)
         elif isinstance(atom, Compound) and atom.function is operator.floordiv:

@@ -18,7 +18,7 @@ from ...lang.program import Program
 from ...lang.rewrite import Rewriter
 from ...lang.target import Target
 
-_MOST_REGROUPED = 64 * 128  # elements
+_MOST_REGROUPED = 64 * 128  # elements of a result that passes through local memory to be stored
 _FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does
 _DEEP = 256  # from this depth on, transposing a product's result costs little
 
@@ -66,7 +66,7 @@ class _Chooser(Rewriter):
         super().__init__()
         self.target = target
         self.tall: set[frozenset[Axis]] = set()  # the axes of warpgroups' products
-        self.stages: dict[tuple[Value, Axes, Axis], Value] = {}
+        self.stages: dict[tuple[Value, Axes, Axis], Value] = {}  # so that products share them
 
     def rewrite(self, instruction: Instruction) -> Instruction:
         if isinstance(instruction, Store) and self._writes_fragments(instruction):
@@ -98,6 +98,7 @@ class _Chooser(Rewriter):
         return self._beside(value, Apply(value.axes, dtype, Math.CAST, (value,)))
 
     def _stage(self, value: Value, minor: Axis, depth: Axis) -> Value:
+        """A copy of the value with the `minor` axis innermost."""
         order: Axes = (*(axis for axis in value.axes if axis is not minor), minor)
         if (value, order, depth) not in self.stages:
             stage = Stage(order, value.dtype, value, depth)
@@ -122,6 +123,7 @@ class _Chooser(Rewriter):
         return Product(dot.axes, dot.dtype, left, right, dot.initial, dot.depth, method)
 
     def _for_one_thread(self, dot: Dot) -> Value:
+        """It needs vectors along the right operand's columns, and only scalars of the left."""
         (rows, columns), left, right, depth = dot.axes, dot.left, dot.right, dot.depth
         if _runs_along(right, depth):
             if rows.extent <= _FEW_ROWS:
@@ -133,10 +135,10 @@ class _Chooser(Rewriter):
 
         method = Method.BLOCKED
         pairs = Axis(depth.start // 2, depth.stop // 2, max(depth.extent // 2, 1))
-        words = [_as_pairs(value, depth, pairs) for value in (left, right)]
-        if words[0] is not None and words[1] is not None:
+        left_words, right_words = (_as_pairs(value, depth, pairs) for value in (left, right))
+        if left_words and right_words:
             method, depth = Method.PAIRED, pairs
-            left, right = self._beside(left, words[0]), self._beside(right, words[1])
+            left, right = self._beside(left, left_words), self._beside(right, right_words)
         else:
             left, right = self._cast(left, dot.dtype), self._cast(right, dot.dtype)
 
@@ -164,9 +166,7 @@ class _Chooser(Rewriter):
     def _streams(self, value: Value, rows: Axis, columns: Axis) -> bool:
         """Whether the right operand is best read where it lies: it is a panel, or is read once."""
         load = plain_load(value)
-        if load is None:
-            return False
-        if not is_contiguous(load.address, columns, columns.extent):
+        if load is None or not is_contiguous(load.address, columns, columns.extent):
             return False
         packed = self.target.panel in integers.terms(at_start(load.address)).values()
         return packed or rows.extent <= self.target.block[0]

@@ -27,6 +27,11 @@ class Digit:
         """Digits of no bits all get one stride, so that equal layouts compare equal."""
         return Digit(size, stride if size > 1 else 1)
 
+    @property
+    def bits(self) -> list[int]:
+        """The value of each."""
+        return [self.stride << place for place in range(self.size.bit_length() - 1)]
+
     def read(self, thread: Int) -> Int:
         return thread // self.stride % self.size
 

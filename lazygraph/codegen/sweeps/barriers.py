@@ -1,19 +1,26 @@
-"""Barriers between the threads of a task, placed where two sweeps meet in shared memory."""
+"""Barriers between the threads of a task, placed where two sweeps meet in shared memory.
+
+Each sweep says what it will touch. It gets a barrier first if that conflicts with anything touched
+since the last one. A loop gets one more at its end if its next trip would conflict in the same way.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
-Touch = tuple[Any, bool]  # an array, and whether it is written
+
+class Touch(NamedTuple):
+    memory: Hashable  # a local array, or a parameter
+    writes: bool
 
 
 def _conflict(earlier: set[Touch], later: set[Touch]) -> bool:
     return any(
-        (array, True) in earlier or (writes and (array, False) in earlier)
-        for array, writes in later
+        Touch(memory, True) in earlier or (writes and Touch(memory, False) in earlier)
+        for memory, writes in later
     )
 
 
@@ -36,11 +43,12 @@ class Barriers:
     def met(self) -> None:
         """The threads have all just met."""
         self._pending = set()
-        for block in self._blocks[-1:]:
-            block.has_barrier = True
+        if self._blocks:  # only the innermost, since it may not run
+            self._blocks[-1].has_barrier = True
 
-    def before(self, reads: Iterable[Any] = (), writes: Iterable[Any] = ()) -> None:
-        touches = {(array, False) for array in reads} | {(array, True) for array in writes}
+    def before(self, reads: Iterable[Hashable] = (), writes: Iterable[Hashable] = ()) -> None:
+        touches = {Touch(memory, False) for memory in reads}
+        touches |= {Touch(memory, True) for memory in writes}
         if _conflict(self._pending, touches):
             self.now()
         self._pending |= touches

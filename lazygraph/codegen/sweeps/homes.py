@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ir import integers
 from ...ir.integers import Int, ceil_div, round_up
@@ -25,6 +25,9 @@ class Home:
     size: int  # in elements
     by_register: bool  # it holds only this thread's elements
     base: Int = 0  # where it starts in the array, which may hold several copies
+
+    def copy(self, number: Int) -> Home:
+        return replace(self, base=number * self.size)
 
     def address(self, point: Point) -> Int:
         address = self.base

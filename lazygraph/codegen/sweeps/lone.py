@@ -61,7 +61,7 @@ class LoneLowering(Lowering):
             order = in_memory_order(axes_of(access.address), access.address)
             layout = vectorised(self.layouts.target, order) if order else {}
             with self.sweeper.sweep(layout, later) as point:
-                self.sweeper.prefetch(access, Point(point.at, point.lane, point.trips))
+                self.sweeper.prefetch(access, point.afresh())
 
     def _effects(self, root: Store | Check) -> None:
         sweeper = self.sweeper

@@ -20,6 +20,7 @@ from .points import Point
 from .sweeper import Sweeper
 
 _MOST_ROWS = 12  # of a block
+_LEFT, _RIGHT = 0, 1  # an operand's side, which is also the place of its axis in the product
 
 
 def most_rows(target: Target, row_bytes: int) -> int:
@@ -125,7 +126,7 @@ def start_product(sweeper: Sweeper, product: Product, held: Home) -> Totals:
     if sweeper.homes[product.left].by_register:
         lefts = sweeper.emitter.allocate(Space.PRIVATE, dtypes.uint32, steps * 4)
         with sweeper.loop(steps, unroll=True) as k:
-            for n, word in enumerate(_fragments(sweeper, product, 0, 0, k)):
+            for n, word in enumerate(_fragments(sweeper, product, _LEFT, 0, k)):
                 sweeper.store(sweeper.access(lefts, dtypes.uint32, k * 4 + n, Point()), word)
     else:
         group = layout[rows].far.read(sweeper.thread) // WARPGROUP
@@ -137,6 +138,7 @@ def start_product(sweeper: Sweeper, product: Product, held: Home) -> Totals:
 
 
 def _on_fragments(sweeper: Sweeper, product: Product, totals: Home) -> None:
+    """Each warp takes its tiles 16 by 16: `k` counts along the depth, `m` down and `n` across."""
     emitter, (rows, columns), depth = sweeper.group, product.axes, product.depth
     layout = sweeper.layouts.of_sweep[product]
     down, across = layout[rows], layout[columns]
@@ -158,34 +160,26 @@ def _on_fragments(sweeper: Sweeper, product: Product, totals: Home) -> None:
 
     with sweeper.loop(ceil_div(depth.extent, FRAGMENT), unroll=True) as k:
         with sweeper.loop(down.repeats // 2, unroll=True) as m:
-            for place, word in zip(left(m), _fragments(sweeper, product, 0, m, k)):
+            for place, word in zip(left(m), _fragments(sweeper, product, _LEFT, m, k)):
                 emitter.store(place, word)
         with sweeper.loop(across.repeats // 2, unroll=True) as n:
-            right = _fragments(sweeper, product, 1, n, k)
+            right = _fragments(sweeper, product, _RIGHT, n, k)
             with sweeper.loop(down.repeats // 2, unroll=True) as m:
                 multiply(m, n * 2, right[:2])
                 multiply(m, n * 2 + 1, right[2:])
 
 
 def _fragments(sweeper: Sweeper, product: Product, side: int, tile: Int, k: Int) -> list[Register]:
-    """A 16 by 16 tile of the left (0) or right (1) operand, as four words a thread.
+    """A 16 by 16 tile of an operand, as four words a thread.
 
     They come in the order that the instruction takes them, or they would have to be moved.
     """
     operand, free, depth = (product.left, product.right)[side], product.axes[side], product.depth
-    spread = sweeper.layouts.of_sweep[product][free]
     home = sweeper.homes[operand]
     if home.by_register:
-        words = []
-        for half, row in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            point = Point().moved(free, 0, tile * 2 + row)
-            low, high = (
-                sweeper.read(operand, point.moved(depth, 0, k * 4 + half * 2 + j)).to(dtypes.uint32)
-                for j in range(2)
-            )
-            words.append(low | (high << 16))
-        return words
-    lane = sweeper.thread % WARP
+        return _fragments_in_registers(sweeper, product, tile, k)
+    # It is loaded as four matrices of 8 by 8, and each thread of the warp names a row of one.
+    spread, lane = sweeper.layouts.of_sweep[product][free], sweeper.thread % WARP
     first = spread.far.read(sweeper.thread) * (spread.coverage // spread.far.size) + tile * FRAGMENT
     halves = lane // 8 % 2 * 8, lane // 16 * 8
     at = {free: first + halves[side], depth: k * FRAGMENT + halves[1 - side]}
@@ -193,3 +187,16 @@ def _fragments(sweeper: Sweeper, product: Product, side: int, tile: Int, k: Int)
     at[depth if transposed else free] += lane % 8
     point = Point().moved(free, at[free]).moved(depth, at[depth])
     return sweeper.group.load_fragments(sweeper.tile_access(operand, point), transposed)
+
+
+def _fragments_in_registers(
+    sweeper: Sweeper, product: Product, tile: Int, k: Int
+) -> list[Register]:
+    """Of a left operand that an earlier product left in the right threads already."""
+    words = []
+    for half, row in ((0, 0), (0, 1), (1, 0), (1, 1)):
+        point = Point().moved(product.axes[0], 0, tile * 2 + row)
+        pair = (point.moved(product.depth, 0, k * 4 + half * 2 + j) for j in range(2))
+        low, high = (sweeper.read(product.left, at).to(dtypes.uint32) for at in pair)
+        words.append(low | (high << 16))
+    return words

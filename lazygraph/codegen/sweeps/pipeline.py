@@ -7,7 +7,6 @@ Each copied tile has a ring of slots, of which trip `n` reads number `n % slots`
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from ...ir.integers import Int
 from ...lang.instructions import Cell, Loop, Value
@@ -19,10 +18,6 @@ from .multiply import start_product
 from .pipeline_plan import Plan, warpgroup_products
 from .points import Point
 from .sweeper import Sweeper
-
-
-def _slot(ring: Home, number: Int) -> Home:
-    return replace(ring, base=number * ring.size)
 
 
 class Pipeline:
@@ -60,7 +55,7 @@ class Pipeline:
             self._issue(self.counter.expr + self._ahead, self.copies)
             self.sweeper.group.commit_copies()
         for tile, ring in self._rings.items():
-            self.sweeper.homes[tile] = _slot(ring, self.counter.expr % self.slots)
+            self.sweeper.homes[tile] = ring.copy(self.counter.expr % self.slots)
 
     def during(self, product: Product) -> None:
         """Start the copies that this product covers, if any."""
@@ -72,7 +67,7 @@ class Pipeline:
 
     def place(self, tile: Value | Cell) -> Home | None:
         """Where this trip must compute a tile, if it is a lagging product's operand."""
-        return _slot(self._doubled[tile], self.counter.expr % 2) if tile in self._doubled else None
+        return self._doubled[tile].copy(self.counter.expr % 2) if tile in self._doubled else None
 
     def accumulate(self, product: Product) -> None:
         """Start a lagging product, and wait for the last trip's."""
@@ -95,7 +90,7 @@ class Pipeline:
         # A mask and not a branch, so that the copies can be issued among the products.
         exists = sweeper.index(self.counter.stop - trip) > 0
         for tile in tiles:
-            (load, layout), slot = self.copies[tile], _slot(self._rings[tile], trip % self.slots)
+            (load, layout), slot = self.copies[tile], self._rings[tile].copy(trip % self.slots)
             with sweeper.sweep(layout, Point(trips={self.counter: trip})) as point:
                 valid = sweeper.validity(tile.axes, point, exists)
                 source = sweeper.global_access(load, point, valid)

@@ -41,6 +41,10 @@ class Point:
         coordinate = Coordinate(offset + within, register + within, valid)
         return Point(self.at | {axis: coordinate}, lane, self.trips)
 
+    def afresh(self) -> Point:
+        """The same point for an inner block, whose registers must not be used outside it."""
+        return Point(self.at, self.lane, self.trips)
+
     def resolve(self, index: Int) -> Int:
         """An index with each axis replaced by this point's position on it."""
 

@@ -35,47 +35,52 @@ def _combine(op: Math, a: Register, b: Register) -> Register:
 
 
 def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home) -> None:
+    """A group's. Threads hold parts of one result if their numbers differ only in certain bits."""
     layout = sweeper.layouts.of_sweep[root]
-    kept, over = project(layout, root.axes), project(layout, root.over)
-    digits = [digit for spread in over.values() for digit in (spread.near, spread.far)]
-    bits = sorted(d.stride << k for d in digits for k in range(d.size.bit_length() - 1))
-    in_warp = sweeper.target.shuffles and root.dtype.itemsize == 4
-    shuffled = [bit for bit in bits if in_warp and bit < WARP]
-    exchanged = bits[len(shuffled) :]
+    spreads = project(layout, root.over).values()
+    bits = sorted(bit for spread in spreads for bit in (*spread.near.bits, *spread.far.bits))
+    can_shuffle = sweeper.target.shuffles and root.dtype.itemsize == 4
+    shuffled = [bit for bit in bits if can_shuffle and bit < WARP]
 
-    def partial(point: Point) -> Register:
-        total = reduce_in_thread(sweeper, root, point)
-        for bit in shuffled:
-            total = _combine(root.op, total, sweeper.group.shuffle(total, bit))
-        return total
+    def store_partial(place: Home) -> None:
+        with sweeper.sweep(project(layout, root.axes), nest=layout) as point:
+            access = sweeper.tile_access(root, point, place)
+            total = reduce_in_thread(sweeper, root, point)
+            for bit in shuffled:
+                total = _combine(root.op, total, sweeper.group.shuffle(total, bit))
+            sweeper.store(access, total)
 
-    if not exchanged:
-        with sweeper.sweep(kept, nest=layout) as point:
-            sweeper.store(sweeper.tile_access(root, point, home), partial(point))
+    if not (exchanged := bits[len(shuffled) :]):
+        store_partial(home)
         return
-
-    strides, size = {}, 1
-    for axis, spread in reversed(kept.items()):
-        strides[axis], size = size, size * spread.coverage
+    # The rest goes through local memory, where each of the peers has a slot.
     peers = 1 << len(exchanged)
-    array = sweeper.memory.array(Space.LOCAL, root.dtype, size * peers)
-
-    def slot(peer: Int) -> Home:
-        return Home(array, strides, size, by_register=False, base=peer * size)
-
-    barriers.before(writes=[array])
+    slots = _allocate_slots(sweeper, root, peers)
     rank: Int = sum(sweeper.thread // bit % 2 * (1 << k) for k, bit in enumerate(exchanged))
-    with sweeper.sweep(kept, nest=layout) as point:
-        sweeper.store(sweeper.tile_access(root, point, slot(rank)), partial(point))
-    barriers.before(reads=[array], writes=[home.array] if home.array.space is Space.LOCAL else [])
-    with sweeper.sweep(kept, nest=layout) as point:
-        first = sweeper.load(sweeper.tile_access(root, point, slot(0)), root.dtype)
-        total = sweeper.emitter.variable(first)
-        with sweeper.loop(peers - 1, unroll=peers <= 8) as peer:
-            access = sweeper.tile_access(root, Point(point.at, point.lane), slot(peer + 1))
+    barriers.before(writes=[slots.array])
+    store_partial(slots.copy(rank))
+    barriers.before([slots.array], writes=[home.array] if home.array.space is Space.LOCAL else [])
+    _combine_slots(sweeper, root, slots, peers, home)
+
+
+def _allocate_slots(sweeper: Sweeper, root: Reduce, count: int) -> Home:
+    strides, size = {}, 1
+    for axis, spread in reversed(project(sweeper.layouts.of_sweep[root], root.axes).items()):
+        strides[axis], size = size, size * spread.coverage
+    array = sweeper.memory.array(Space.LOCAL, root.dtype, size * count)
+    return Home(array, strides, size, by_register=False)
+
+
+def _combine_slots(sweeper: Sweeper, root: Reduce, slots: Home, count: int, home: Home) -> None:
+    """Every peer combines them all, in the same order, and so has the result."""
+    emitter, layout = sweeper.emitter, sweeper.layouts.of_sweep[root]
+    with sweeper.sweep(project(layout, root.axes), nest=layout) as point:
+        total = emitter.variable(sweeper.load(sweeper.tile_access(root, point, slots), root.dtype))
+        with sweeper.loop(count - 1, unroll=count <= 8) as peer:
+            access = sweeper.tile_access(root, point.afresh(), slots.copy(peer + 1))
             other = sweeper.load(access, root.dtype)
-            sweeper.emitter.set(total, _combine(root.op, sweeper.emitter.get(total), other))
-        sweeper.store(sweeper.tile_access(root, point, home), sweeper.emitter.get(total))
+            emitter.set(total, _combine(root.op, emitter.get(total), other))
+        sweeper.store(sweeper.tile_access(root, point, home), emitter.get(total))
 
 
 def _factors(root: Reduce) -> tuple[Value, ...]:
@@ -107,9 +112,9 @@ class Total:
         else:
             updated = _combine(root.op, so_far, sweeper.value(root.operand, point))
         valid = sweeper.validity(root.over, point)
-        sweeper.emitter.set(
-            self.variable, updated if valid is None else valid.select(updated, so_far)
-        )
+        if valid is not None:
+            updated = valid.select(updated, so_far)
+        sweeper.emitter.set(self.variable, updated)
 
     def result(self) -> Register:
         total = self.sweeper.emitter.get(self.variable)

@@ -33,6 +33,7 @@ def _value(root: Stage | Store) -> Value:
 
 
 def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
+    """None if the sweep does not transpose, or its squares would not fit."""
     sweep, side = sweeper.layouts.sweeps[root], sweeper.target.vector
     # Whole blocks are read from tiles and written to them, since only memory has masks.
     tiles = [*sweep.kept, root] if isinstance(root, Stage) else sweep.kept
@@ -49,7 +50,8 @@ def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
     for written, read in permutations(axes, 2):
         if not runs_along(root, written):
             continue
-        moved = [s for s in (*sweep.kept, *sweep.loads) if written in s.axes and len(s.axes) > 1]
+        sources = (*sweep.kept, *sweep.loads)
+        moved = [source for source in sources if written in source.axes and len(source.axes) > 1]
         across = [s for s in moved if runs_along(s, read) and not runs_along(s, written)]
         parts = [source for source in across if isinstance(source, Load)]
         turn = Turn([_value(root)] if len(across) == len(moved) else [*parts], read, written)
@@ -71,6 +73,7 @@ def lower_turn(
     accesses = foreseeable([*loads, root]) if isinstance(root, Store) else []
 
     def line(part: Value, square: Int, number: Int) -> Access:
+        """A vector of the buffer that holds a part's strip."""
         point = Point().moved(read, 0, run=side)
         address = (square * side + number) * side + point.lane.expr
         return sweeper.access(buffers[part], part.dtype, address, point)
@@ -84,7 +87,8 @@ def lower_turn(
 
     def read_square(part: Value, square: Int, corner: Point) -> list[Register]:
         def row(number: Int) -> Register:
-            fetch(point := corner.moved(written, corner.at[written].offset + number), read)
+            point = corner.moved(written, corner.at[written].offset + number)
+            fetch(point, read)
             return sweeper.emitter.splat(sweeper.value(part, point), side)
 
         if isinstance(part, Load):
@@ -97,21 +101,22 @@ def lower_turn(
     across, down = (ceil_div(sweeper.valid_count(a, Point()), side) for a in (written, read))
     with (
         sweeper.sweep(others) as outer,
-        sweeper.loop(ceil_div(across, strip)) as i,
-        sweeper.loop(down) as j,
+        sweeper.loop(ceil_div(across, strip)) as column,
+        sweeper.loop(down) as band,
     ):
-        squares = minimum(across - i * strip, strip) if strip > 1 else 1
+        squares = minimum(across - column * strip, strip) if strip > 1 else 1
         with sweeper.loop(squares) as square:
-            corner = outer.moved(written, (i * strip + square) * side)
-            corner = corner.moved(read, j * side, run=side)
+            corner = outer.moved(written, (column * strip + square) * side)
+            corner = corner.moved(read, band * side, run=side)
             for part in parts:
                 places = [line(part, square, number) for number in range(side)]
                 lines = _transposed(read_square(part, square, corner))
                 for place, lanes in zip(places, lines):
                     sweeper.store(place, lanes)
         with sweeper.loop(side) as n, sweeper.loop(squares) as square:
-            point = outer.moved(read, j * side + n)
-            fetch(point := point.moved(written, (i * strip + square) * side, run=side), written)
+            point = outer.moved(read, band * side + n)
+            point = point.moved(written, (column * strip + square) * side, run=side)
+            fetch(point, written)
             point.known |= {part: sweeper.load(line(part, square, n), part.dtype) for part in parts}
             sweeper.store(target(point), sweeper.value(_value(root), point))
 
