@@ -68,6 +68,8 @@ def describe(program: Program) -> tuple[str, list[Variable]]:
         if isinstance(instruction, Value):
             kind = f"{instruction.dtype}{printer.show(instruction.axes)}"
             line = f"{printer.show(instruction)}: {kind} = {line}"
+        elif instruction.axes:  # its other fields may not name them all, as in `out[i // 64] = 1`
+            line += f" over {printer.show(instruction.axes)}"
         lines.append("  " * (len(within) + 1) + line + ":" * isinstance(instruction, Block))
     variables = [item for item in printer.names if isinstance(item, Variable)]
     return "\n".join(lines + printer.declarations), variables

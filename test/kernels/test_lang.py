@@ -642,3 +642,15 @@ def test_what_follows_a_product_waits_for_all_of_it_where_it_must():
     multiply_in_place(got, mirrored, lg.asarray(w, device="cpu"))
     assert_same(got, x @ w)
     assert_same(mirrored, x @ w @ w + (x @ w)[::-1])
+
+
+@lg.kernel
+def mark_if_any(out, count):
+    positions = lang.span(count)
+    lang.carry(0.0, positions)  # which is never read
+    out[positions // 64] = 5.0
+
+
+def test_an_axis_counts_even_where_no_address_or_value_varies_along_it(run):
+    for count, first in [(3, 5), (0, 99), (bound(3, 8), 5), (bound(0, 8), 99)]:
+        assert run(mark_if_any, blank(2), count)[0].tolist() == [first, 99]
