@@ -10,12 +10,13 @@ from ..ir.dtypes import DType
 from ..ir.integers import greatest, round_up
 from ..ir.quantization import BLOCK, Encoding, Format
 from ..ir.uop import Op, UOp
-from ..ir.view import View
-from . import creation, elementwise, manipulation, shapes
+from ..ir.view import Shape, View
+from . import creation, elementwise, manipulation, reductions, shapes
 from .core.evaluate import lock
 from .custom import custom_gradient
 from .tensor import Tensor
 
+_DEEP, _PARTS = 8192, 16  # from this depth, a product with a small result is summed in parts
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
 
 
@@ -63,6 +64,34 @@ def _in_place_of_int8(b: Tensor, on_fragments: bool) -> DType:
     return dtypes.bfloat16 if on_fragments else dtypes.float32
 
 
+def _shape(left: Tensor, right: Tensor) -> Shape:
+    return shapes.checked("matmul", (*left._view.shape[:-1], right._view.shape[-1]))
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    shape, dtype = _shape(left, right), dtypes.accumulator(left.dtype)
+    with lock:
+        src = left._value(), right._value()
+        return Tensor._computed(Op.MATMUL, src, None, shape, dtype, left.device)
+
+
+def _is_deep(left: Tensor, right: Tensor) -> bool:
+    """Whether a CPU's threads had better share out the depth, since the result is one tile."""
+    depth, target = left._view.shape[-1], left.device.target
+    if target.threads > 1 or not isinstance(depth, int) or depth < _DEEP or right._packing:
+        return False
+    return left.ndim == 2 and max(map(greatest, _shape(left, right))) <= 2 * target.tiles.matmul[1]
+
+
+def _in_parts(left: Tensor, right: Tensor) -> Tensor:
+    (rows, depth), columns = left.shape, right.shape[1]
+    whole = depth - depth % _PARTS
+    lefts = left[:, :whole].reshape(rows, _PARTS, whole // _PARTS).swapaxes(0, 1)
+    parts = _product(lefts, right[:whole].reshape(_PARTS, whole // _PARTS, columns))
+    total = reductions.sum(parts, 0, parts.dtype)
+    return total if whole == depth else total + _product(left[:, whole:], right[whole:])
+
+
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     """NumPy's matmul. With a `precision`, the operands are first rounded to that type.
 
@@ -88,15 +117,10 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
         right = b.T.astype(operand).contiguous().T  # decoded once, and not for each block of rows
     batch = shapes.broadcast("matmul", left._view.shape[:-2], right._view.shape[:-2])
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
-    shape = shapes.checked("matmul", (*left._view.shape[:-1], right._view.shape[-1]))
     if left._view.shape[-1] == 0:
-        result = creation.zeros(shape, dtype, device)
+        result = creation.zeros(_shape(left, right), dtype, device)
     else:
-        with lock:
-            src = left._value(), right._value()
-            result = Tensor._computed(
-                Op.MATMUL, src, None, shape, dtypes.accumulator(operand), device
-            )
+        result = (_in_parts if _is_deep(left, right) and not weights else _product)(left, right)
     return result.astype(dtype, copy=False).squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
 
 

@@ -20,6 +20,7 @@ Blocks = list[tuple[Variable, Int, int]]  # a dimension, its size, and how much 
 
 _COLUMNS = 64  # side by side in a task that reduces across rows
 _CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
+_FETCHED = 1 << 15  # elements of a tile that is fetched while the one before it is multiplied
 _LEAST_HEIGHT = 32  # of a product's tile, which is halved while there are too few tasks
 
 
@@ -152,36 +153,68 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
         height, width, most = target.tiles.matmul_bytes
         depth = most if in_bytes else depth
-    is_staged = target.threads == 1 and rows and not (half or packed)
-    if is_staged and (wide := target.tiles.matmul_wide):
-        # Copying a narrow panel of long rows would wait for each row's lines in turn.
-        in_rows = all(stride(read.index, columns[0]) == 1 for read in formula.reads[second])
-        if in_rows and columns[0].greatest >= 2 * width:
-            height, width, depth = wide
     if target.threads > 1:
         width = _floor_power_of_two(width // len(products))  # they share the registers
+    # Neighbouring tasks share a block of the right operand, which is usually the larger.
+    tasks = _Grid(formula.domain[::-1], rows, columns, height, width)
+    if target.threads == 1 and rows and not (half or packed):
+        depth = _fit_to_caches(tasks, formula, target)
+    else:
+        tasks.shorten(target.tiles.tasks)
     runs = (integers.period(read.index, products[0].variable) for read in formula.reads[first])
     if target.threads == 1 and (run := next(runs, None)) and run <= 2 * depth:
         depth = round_up(depth, run)  # so that each trip takes whole runs of the left operand
+    return Division(tasks.blocks, depth=depth, uses_dot=True, has_rows=bool(rows))
 
-    def blocks() -> Blocks:
-        sizes = dict.fromkeys(rows, height) | dict.fromkeys(columns, width)
-        # Neighbouring tasks share a block of the right operand, which is usually the larger.
-        return [(v, size, sizes.get(v, 1)) for v, size in reversed(formula.domain)]
 
-    if is_staged and (height, width, depth) == target.tiles.matmul_wide:
+@dataclass
+class _Grid:
+    """A product's tasks, while their tile is being chosen."""
+
+    order: Domain
+    rows: list[Variable]  # the one dimension that a tile goes down, if there is one
+    columns: list[Variable]
+    height: int
+    width: int
+
+    @property
+    def blocks(self) -> Blocks:
+        sizes = dict.fromkeys(self.rows, self.height) | dict.fromkeys(self.columns, self.width)
+        return [(variable, size, sizes.get(variable, 1)) for variable, size in self.order]
+
+    def shorten(self, tasks: int, least: int = _LEAST_HEIGHT) -> None:
+        while _count(self.blocks) < tasks and self.height >= 2 * least:
+            self.height //= 2
+
+
+def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
+    """For a lone thread that copies each tile of the right operand. Gives the depth of one."""
+    product, tiles, (row,), (column,) = _products(formula)[0], target.tiles, grid.rows, grid.columns
+    rows, columns, length = row.greatest + 1, column.greatest + 1, greatest(product.index)
+    depth, narrow, reads = tiles.matmul[2], grid.width, formula.reads[product.operands[1]]
+    # Copying a narrow panel of long rows would wait for each row's lines in turn.
+    in_rows = all(stride(read.index, column) == 1 for read in reads)
+    if columns <= 2 * narrow:
+        grid.width = 2 * narrow  # so that the left operand is read once
+        depth = min(depth, _floor_power_of_two(_FETCHED // columns)) if in_rows else depth
+    elif in_rows and tiles.matmul_wide:
+        grid.height, grid.width, depth = tiles.matmul_wide
         # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
-        is_cached = greatest(products[0].index) * rows[0].greatest <= _CACHED
-        if is_cached and _count(blocks()) < target.tiles.tasks:
-            width //= 2
-        while not is_cached and _count(blocks()) < 4 * target.tiles.tasks and height > width:
-            height //= 2
-    while _count(blocks()) < target.tiles.tasks and height >= 2 * _LEAST_HEIGHT:
-        height //= 2
-    if is_staged:
-        side = 1 if stride(formula.address, columns[0]) == 1 else target.vector  # if it transposes
-        height = _even_share(rows[0].greatest + 1, height, math.lcm(target.block[0], side))
-    return Division(blocks(), depth=depth, uses_dot=True, has_rows=bool(rows))
+        if length * rows > _CACHED:
+            grid.shorten(4 * tiles.tasks, least=grid.width // 2 + 1)
+        elif _count(grid.blocks) < tiles.tasks:
+            grid.width = narrow
+
+    # One matrix of a batch at a time, and its smaller operand is the one that is read again.
+    down, across = _sides(formula)
+    sides = [*down, *across] if length * columns <= _CACHED < length * rows else [*across, *down]
+    grid.order = tuple(
+        sorted(formula.domain, key=lambda d: d[0] in sides and 1 + sides.index(d[0]))
+    )
+    grid.shorten(tiles.tasks)
+    side = 1 if stride(formula.address, column) == 1 else target.vector  # if it transposes
+    grid.height = _even_share(rows, grid.height, math.lcm(target.block[0], side))
+    return depth
 
 
 def _even_share(size: int, most: int, unit: int) -> int:
