@@ -36,8 +36,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    float32: _Format(int32, 23, 127, 8, 8, 5, 11),
-    float64: _Format(int64, 52, 1023, 14, 15, 11, 18),
+    float32: _Format(int32, 23, 127, 7, 8, 5, 11),
+    float64: _Format(int64, 52, 1023, 13, 15, 11, 18),
 }
 
 
@@ -83,8 +83,18 @@ def _unless(is_hard: Register, value: Register, op: Math, *operands: Register) -
     return emitter.get(result)
 
 
+@cache
+def _power_terms(base: float, terms: int) -> list[float]:
+    """Taylor's series, with its next term spread over the others as Chebyshev's polynomial says."""
+    series = [math.log(base) ** n / math.factorial(n) for n in range(terms + 1)]
+    reach = float(_LOG_OF_TWO[base]) / 2
+    flattest = np.polynomial.chebyshev.cheb2poly([0] * terms + [1]) / reach ** np.arange(terms + 1)
+    return list(map(float, (series - flattest * (series[-1] / flattest[-1]))[:-1]))
+
+
 def _power_series(x: Register, base: float, terms: int) -> Register:
-    return _polynomial(x, [math.log(base) ** n / math.factorial(n) for n in range(terms)])
+    """For powers from `sqrt(1/2)` to `sqrt(2)`. An odd count of terms keeps the first exact."""
+    return _polynomial(x, _power_terms(base, terms))
 
 
 def _nearest(x: Register, factor: float = 1.0) -> Register:
@@ -167,7 +177,7 @@ def pow(x: Register, y: Register) -> Register:
     twos = (exponent.to(float64) + _log_series(mantissa.to(float64), 2, 7)) * y.to(float64)
     twos = (twos < -200.0).select(-200.0, (twos > 200.0).select(200.0, twos))
     whole = _nearest(twos)
-    power = x.emitter.scale(_power_series(twos - whole, 2, 10).to(float32), whole.to(float32))
+    power = x.emitter.scale(_power_series(twos - whole, 2, 7).to(float32), whole.to(float32))
 
     is_edge, limit = (size == 0) | (size == math.inf), (y < 0).select(1.0 / size, size)
     power = ((x != x) | (y != y)).select(x + y, is_edge.select(limit, power))
