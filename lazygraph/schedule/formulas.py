@@ -29,7 +29,7 @@ from ..ir.scalar import Math
 from ..ir.uop import Op
 from .fuse import Fusion
 from .graph import Graph, Node
-from .uses import Part, Use, Within, domain_of, folded, lookups, parts, sources
+from .uses import Part, Use, Within, domain_of, folded, parts, picks, sources
 
 ALIGNMENT = 16  # bytes; the most that a formula says of a pointer, since no load needs more
 _NAMED = {Op.MATMUL: "matmul", Op.GATHER: "gather", Op.CONCAT: "concat", Op.ENCODE: "encode"}
@@ -201,7 +201,9 @@ class FormulaWriter:
     def _gather(self, number: int, use: Use, inputs: list[tuple[int, Use]]) -> int:
         node, variables = self.graph[number], []
         sizes = self.graph[node.src[0]].shape
-        for atom, size, index in zip(lookups(self.graph, number, use), sizes, inputs[1:]):
+        for (_, atom), size, index in zip(picks(self.graph, number, use), sizes, inputs[1:]):
+            if atom is None:
+                continue
             value = (self.term(*index),)
             variables.append(self._fresh(atom))
             self._add(Lookup(dtypes.int64, value, size, use.guards, variable=variables[-1]))

@@ -136,13 +136,16 @@ class _Fuser:
         for (kernel, use), loops in demand.uses.items():
             for at, (source, inner) in enumerate(sources(self.graph, number, use)):
                 wanted = self.demands[source]
+                is_dense = (kernel, inner) in wanted.uses and (kernel, inner) not in wanted.sampled
                 wanted.uses[kernel, inner] = wanted.uses.get((kernel, inner), loops) | loops | own
                 if node.op is not Op.MATMUL:  # or a deep kernel would copy its weights
                     wanted.depth = max(wanted.depth, demand.depth + 1)
                 is_table = node.op is Op.GATHER and at == 0
                 takes_few = is_table and _takes_few(node, graph[source])
-                if takes_few or (kernel, use) in demand.sampled:
+                if not is_dense and (takes_few or (kernel, use) in demand.sampled):
                     wanted.sampled.add((kernel, inner))
+                else:
+                    wanted.sampled.discard((kernel, inner))
                 wanted.is_operand |= (
                     demand.is_operand or node.op is Op.MATMUL or (is_table and not takes_few)
                 )
@@ -181,12 +184,14 @@ class _Fuser:
         is_epilogue = traits.level and traits.maps_products
         if is_rounded and is_epilogue and node.device.target.threads > 1:
             return False  # a product in tasks as wide as a block would have too few of them
+        nested = any(loops & set(leaves(use.position)) for (_, use), loops in demand.uses.items())
+        if nested and (traits.maps_totals or node.op is Op.MATMUL):
+            return False  # folds do not nest, and here all those below can share one kernel
         if node.op not in _FOLDS:
             return all(self._is_computed_once(*key, loops) for key, loops in dense.items())
         uses = [use for _, use in demand.uses]
-        nested = any(loops & set(leaves(use.position)) for (_, use), loops in demand.uses.items())
         is_once = len(uses) == 1 or (node.op is Op.MATMUL and _are_parts(uses))
-        return is_once and not nested and self._admits_fold(number, min(kernels), *uses)
+        return is_once and self._admits_fold(number, min(kernels), *uses)
 
     def _is_read_in_place(self, number: int, demand: _Demand) -> bool:
         """Whether an operand is better not copied: it is widened, decoded, or whole matrices."""

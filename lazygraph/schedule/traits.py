@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..ir.scalar import COSTLY
 from ..ir.uop import EFFECTS, Op
+from ..ir.view import capacity
 from .graph import Graph, Node
 
 FREE = frozenset({Op.VIEW, Op.COPY, Op.CONST, Op.ARANGE, Op.DECODE})  # fused wherever that is legal
@@ -21,6 +22,7 @@ class Traits(NamedTuple):
     cost: float  # the simple operations that would recompute it; infinite if any is not simple
     level: int  # the most products and custom kernels on a path to it
     maps_products: bool  # it is an elementwise function of products, or of given data
+    maps_totals: bool  # it is a reduction, or has an element for each of one that it could take in
 
 
 def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> list[Traits]:
@@ -37,7 +39,13 @@ def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> lis
         level = max((s.level for s in sources), default=0) + (node.op in (Op.MATMUL, Op.CALL))
         is_map = node.op in (Op.MATH, Op.VIEW) and all(s.maps_products for s in sources)
         maps_products = is_map or node.op is Op.MATMUL or not sources
-        found.append(Traits(epoch, replaced.get(number, expiry), cost, level, maps_products))
+        totals = (graph[s] for s in node.src if found[s].maps_totals and s not in stored)
+        maps_totals = node.op is Op.REDUCE or (
+            node.op in (Op.MATH, Op.VIEW, Op.COPY)
+            and any(capacity(total.shape) == capacity(node.shape) for total in totals)
+        )
+        expiry = replaced.get(number, expiry)
+        found.append(Traits(epoch, expiry, cost, level, maps_products, maps_totals))
     return found
 
 

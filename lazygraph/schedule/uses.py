@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir import integers
+from ..ir import dtypes, integers
 from ..ir.integers import Atom, Compound, Int, Variable, greatest, least, leaves
-from ..ir.uop import Op
+from ..ir.uop import Op, Ramp
 from ..ir.view import Shape, View, capacity, counters, unravel
 from .graph import Graph
 
@@ -41,6 +41,13 @@ class Part(NamedTuple):
     source: int
     use: Use
     test: Int  # negative where the element comes from a later part
+
+
+class Pick(NamedTuple):
+    """An index of a GATHER."""
+
+    place: Int
+    atom: Atom | None  # that stands for it, if it must be read and checked
 
 
 @dataclass(frozen=True)
@@ -113,13 +120,27 @@ def parts(graph: Graph, number: int, use: Use) -> list[Part]:
     return reached
 
 
-def lookups(graph: Graph, number: int, use: Use) -> list[Atom]:
-    """The indices of a GATHER, as atoms."""
-    node = graph[number]
+def picks(graph: Graph, number: int, use: Use) -> list[Pick]:
+    """The indices of a GATHER."""
+    node, found = graph[number], []
     shape = graph[node.src[0]].shape
     position = use.position // capacity(shape[len(node.src) - 1 :])
-    found = (Element(greatest(size), source)(position) for size, source in zip(shape, node.src[1:]))
-    return [atom for index in found for atom in integers.terms(index)]
+    for size, source in zip(shape, node.src[1:]):
+        if (counted := _counted(graph, source, position, size)) is not None:
+            found.append(Pick(counted, None))
+        else:
+            index = Element(greatest(size), source)(position)
+            found.append(Pick(index, *integers.terms(index)))
+    return found
+
+
+def _counted(graph: Graph, number: int, position: Int, size: Int) -> Int | None:
+    """An element of a view of `arange(size)`, as in `x[arange(len(x)), labels]`."""
+    node = graph[number]
+    while node.op is Op.VIEW and node.dtype == graph[node.src[0]].dtype:
+        node, position = graph[node.src[0]], node.arg.locate(position)
+    counts = node.op is Op.ARANGE and node.arg == Ramp(0, 1) and node.dtype == dtypes.int64
+    return position if counts and node.shape == (size,) else None
 
 
 def sources(graph: Graph, number: int, use: Use) -> list[tuple[int, Use]]:
@@ -142,7 +163,7 @@ def sources(graph: Graph, number: int, use: Use) -> list[tuple[int, Use]]:
         case Op.GATHER:
             table, count = View.of(graph[node.src[0]].shape), len(node.src) - 1
             inner = capacity(table.shape[count:])
-            start = table.address([atom.expr for atom in lookups(graph, number, use)])
+            start = table.address([pick.place for pick in picks(graph, number, use)])
             positions = [start + position % inner, *[position // inner] * count]
         case _:
             return [(source, use if graph[source].shape else Use(0)) for source in node.src]

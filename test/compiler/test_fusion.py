@@ -184,3 +184,20 @@ def test_random_programs_with_everything_possible_inlined(device, monkeypatch):
     for seed in range(150 if device == "cpu" else 12):
         random_program(seed).check()
     assert joined
+
+
+def test_a_mean_of_losses_reads_each_row_in_one_kernel(device):
+    (x,), labels = draw((6, 50)), np.arange(6) * 9
+
+    def loss(xp, x):
+        shifted = x - x.max(-1, keepdims=True)
+        return (xp.log(xp.exp(shifted).sum(-1)) - shifted[xp.arange(6), labels]).mean()
+
+    out = loss(lg, lg.asarray(x).realize())
+    assert len(lg.plan(out).kernels) == 2
+    np.testing.assert_allclose(out.item(), loss(np, x), rtol=1e-6)
+
+
+def test_a_count_that_is_longer_than_its_axis_is_still_checked():
+    with pytest.raises(IndexError):
+        lg.ones((3, 4)).realize()[lg.arange(4), lg.arange(4)].numpy()
