@@ -187,11 +187,12 @@ def test_random_programs_with_everything_possible_inlined(device, monkeypatch):
 
 
 def test_a_mean_of_losses_reads_each_row_in_one_kernel(device):
-    (x,), labels = draw((6, 50)), np.arange(6) * 9
+    (x,) = draw((6, 50))
 
     def loss(xp, x):
         shifted = x - x.max(-1, keepdims=True)
-        return (xp.log(xp.exp(shifted).sum(-1)) - shifted[xp.arange(6), labels]).mean()
+        chosen = shifted[xp.arange(6), xp.arange(6) * 9]
+        return (xp.log(xp.exp(shifted).sum(-1)) - chosen).mean()
 
     out = loss(lg, lg.asarray(x).realize())
     assert len(lg.plan(out).kernels) == 2
