@@ -21,6 +21,7 @@ Blocks = list[tuple[Variable, Int, int]]  # a dimension, its size, and how much 
 _COLUMNS = 64  # side by side in a task that reduces across rows
 _CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
 _FETCHED = 1 << 15  # elements of a tile that is fetched while the one before it is multiplied
+_LEAST_RUN = 1 << 17  # elements that a task reads of each weight, if it streams several
 _LEAST_HEIGHT = 32  # of a product's tile, which is halved while there are too few tasks
 
 
@@ -153,6 +154,8 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if target.panel > 1 and any(isinstance(read, Decode) for read in formula.reads[second]):
         height, width, most = target.tiles.matmul_bytes
         depth = most if in_bytes else depth
+        if in_bytes and not rows and len(products) > 1:  # memory is slow to change streams
+            width *= _floor_power_of_two(_LEAST_RUN // (width * greatest(products[0].index)))
     if target.threads > 1:
         width = _floor_power_of_two(width // len(products))  # they share the registers
     # Neighbouring tasks share a block of the right operand, which is usually the larger.

@@ -26,6 +26,7 @@ from .machine import Machine
 ENTRY = "kernel"
 _LINE = 64
 _STACK_BYTES = 256  # arrays this small go on the stack, from where LLVM moves them to registers
+_KEEP_ORDER = '  call void asm sideeffect "", ""() nounwind memory(inaccessiblemem: write)'
 
 # The instruction for floats, for signed integers and for unsigned ones.
 _INSTRUCTIONS = {
@@ -390,6 +391,8 @@ class LLVMEmitter(Emitter):
         for offset in range(ahead, ahead + access.width * size, _LINE):
             place = f"ptr {self._address(access, offset // size)}"
             self._call("void", "llvm.prefetch.p0", place, "i32 0", f"i32 {2 + is_soon}", "i32 1")
+        if access.width == 1:  # LLVM would gather lines that are spread through a loop into a burst
+            self.lines.append(_KEEP_ORDER)
 
     def variable(self, initial: Register) -> Register:
         slot = self._instruction(f"alloca {_type(initial.dtype, initial.width)}", self.entry)

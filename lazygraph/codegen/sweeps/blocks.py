@@ -5,14 +5,14 @@ Each vector of the right operand is loaded once for a whole block of rows.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ...ir import dtypes, integers
 from ...ir.integers import Int, ceil_div
 from ...lang.instructions import ByteDot, Dot, Load, Store
 from ..emitter import Register, Space
-from ..passes.prefetch import DISTANCE, LINE
+from ..passes.prefetch import DISTANCE, LINE, PANEL_DISTANCE
 from ..passes.products import Product, plain_load
 from ..passes.spread import Spread
 from .homes import Home
@@ -68,7 +68,7 @@ class _Blocks:
         later: Sequence[Load | Store],
         count: Int,
     ) -> None:
-        self.sweeper, self.dot, self.count = sweeper, dot, count
+        self.sweeper, self.dot, self.is_single = sweeper, dot, integers.greatest(count) <= 1
         self.finish, self.later, self.is_passing = finish, later, dot not in sweeper.homes
         self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
         self.share = 0  # the bytes of it that each step of the depth takes
@@ -85,9 +85,10 @@ class _Blocks:
                 sweeper.prefetch(access, corner)
         starts = [sweeper.value(dot.initial, corner) for corner in corners]
         variables = [emitter.variable(emitter.splat(start, column.width)) for start in starts]
-        with along_depth(sweeper, dot) as k:
+        for k in self._steps():
             shared, *points = (p.moved(dot.depth, k, valid=True) for p in (column, *corners))
-            self._fetch(shared, k, number)
+            if not self.is_single and number is not None:
+                self._fetch_next_panel(shared, k, number)
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
@@ -100,9 +101,22 @@ class _Blocks:
         with sweeper.loop(height) as row:
             self.finish(column.moved(dot.axes[0], first + row, valid=True))
 
+    def _steps(self) -> Iterator[Int]:
+        """One row waits for the unpacking, which is cheaper if both halves of a byte are seen."""
+        sweeper, dot = self.sweeper, self.dot
+        if isinstance(dot, ByteDot) and dot.period > 1 and dot.axes[0].extent == 1:
+            count = sweeper.valid_count(dot.depth, Point())
+            if integers.divisor(count) % 2 == 0:
+                with sweeper.loop(count // 2) as pair:
+                    yield from (2 * pair, 2 * pair + 1)
+                return
+        with along_depth(sweeper, dot) as k:
+            yield k
+
     def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:
         dot, value = self.dot, self.sweeper.value
         if isinstance(dot, Product):
+            self._fetch_ahead(shared)
             right = value(dot.right, shared)
             return [multiply_add(dot, t, value(dot.left, p), right) for p, t in zip(points, totals)]
         assert isinstance(dot, ByteDot)
@@ -122,23 +136,39 @@ class _Blocks:
         starts = [zero if dot.minimum else value(dot.sums, point) for point in points]
         products = [emitter.splat(start, shared.width) for start in starts]
         for quad in range(dot.quads.extent):
+            self._fetch_ahead(shared, quad, dot.quads.extent)
             right = value(dot.right, shared.moved(dot.quads, quad, valid=True))
             for row, point in enumerate(points):
                 left = value(dot.left, point.moved(dot.quads, quad, valid=True))
                 products[row] = emitter.dot_quads(products[row], left, right, dot.bits)
         return products
 
-    def _fetch(self, point: Point, k: Int, number: Int | None) -> None:
-        """A single block runs just behind its prefetches. Several share those of the next panel."""
+    def _fetch_ahead(self, point: Point, part: int = 0, parts: int = 1) -> None:
+        """A single block runs just behind its prefetches, which a step asks for in parts.
+
+        They must come evenly: in bursts of a few dozen, the memory gives a third of its rate.
+        """
+        emitter, dot, stream, share = self.sweeper.emitter, self.dot, self.stream, self.share
+        if stream is None or not share or not self.is_single:
+            return
+        access = self.sweeper.global_access(stream, point)
+        if not isinstance(dot, ByteDot):
+            is_panel = access.width * stream.dtype.itemsize == share
+            emitter.prefetch(access, PANEL_DISTANCE if is_panel else DISTANCE)
+            return
+        lines = ceil_div(share, LINE)
+        for line in range(lines * part // parts, lines * (part + 1) // parts):
+            # The first step of a period may read from the last bytes of it.
+            ahead = PANEL_DISTANCE + dot.period * share + line * LINE
+            emitter.prefetch(replace(access, width=1), ahead)
+
+    def _fetch_next_panel(self, point: Point, k: Int, number: Int) -> None:
+        """Each of several blocks takes a share of it, if the right operand lies in panels."""
         sweeper, dot, stream, share = self.sweeper, self.dot, self.stream, self.share
         if stream is None or not share:
             return
         access, size = sweeper.global_access(stream, point), stream.dtype.itemsize
-        width, period = (share, dot.period) if isinstance(dot, ByteDot) else (access.width, 0)
-        if integers.greatest(self.count) <= 1:
-            # The first step of a period may read from the last bytes of it.
-            sweeper.emitter.prefetch(replace(access, width=width), DISTANCE + period * share)
-        elif number is not None and width * size == share:  # it is a panel, with no gaps
+        if isinstance(dot, ByteDot) or access.width * size == share:
             lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
             ahead = (depth - k) * share + (number * depth + k) * self.step
             start = access.base + sweeper.index(ahead // size)
