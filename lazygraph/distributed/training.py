@@ -19,8 +19,7 @@ T = TypeVar("T")
 
 def replicate(*holders: Any, root: int = 0) -> None:
     """Give these modules, optimisers or tensors, in any containers, the root's values."""
-    found: list[Any] = []
-    trees.flatten(holders, lambda x: isinstance(x, lg.Tensor) or hasattr(x, "state_dict"), found)
+    found = trees.leaves_of(holders, lambda x: isinstance(x, lg.Tensor) or hasattr(x, "state_dict"))
     states = [x if isinstance(x, lg.Tensor) else x.state_dict() for x in found]
     for tensor in dict.fromkeys(split(states)[1]):
         lg.realize(tensor.assign(broadcast(tensor, root)))
@@ -54,6 +53,7 @@ def _buckets(tensors: list[lg.Tensor], limit: int) -> Iterator[list[lg.Tensor]]:
 
 
 def _averaged(bucket: list[lg.Tensor]) -> list[lg.Tensor]:
+    """The means of a bucket's tensors, which travel end to end in one buffer."""
     if len(bucket) == 1:
         return [all_reduce(bucket[0], "mean")]
     stops = list(accumulate(tensor.size for tensor in bucket))

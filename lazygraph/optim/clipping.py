@@ -10,11 +10,11 @@ import lazygraph as lg
 
 from ..nn.common import like, wide
 from ..tensor.tracing import trees
+from ..tensor.tracing.containers import split
 
 
 def _taken_apart(name: str, grads: Any, limit: float) -> tuple[trees.Structure, list[lg.Tensor]]:
-    leaves: list[lg.Tensor] = []
-    structure = trees.flatten(grads, lambda value: isinstance(value, lg.Tensor), leaves)
+    structure, leaves = split(grads)
     if not leaves:
         raise TypeError(f"{name}: expected a container of gradients, got {type(grads).__name__}")
     if not limit >= 0:

@@ -1,4 +1,8 @@
-"""Gradients that are stated rather than derived."""
+"""Gradients that are stated rather than derived.
+
+The function runs as usual, and its results are copied. A `Rule` on those copies then tells `grad`
+to go straight to the function's inputs, and not through the nodes that the function made.
+"""
 
 from __future__ import annotations
 
@@ -20,9 +24,7 @@ R = TypeVar("R")
 
 def stop_gradient(tree: R) -> R:
     """Copies of the tensors, which `grad` takes for constants."""
-    modules: list[Any] = []
-    trees.flatten(tree, is_module, modules)
-    if modules:
+    if trees.leaves_of(tree, is_module):
         raise TypeError("stop_gradient: expected tensors, got a module; stop what it returns")
     structure, leaves = split(tree)
     with recording() as record:
@@ -61,51 +63,64 @@ def _record(function: Callable[..., R], gradient: Callable[..., Any], arguments:
         forget_shared()  # so that every older node which the function uses is one that it names
         start = next_serial()
         layout, values, writes, passed = _call(name, function, structure, given)
+        # Older nodes that it used but was not passed get no gradient, so `grad` must refuse them.
         hidden = tuple(node for node in record.frontier(start, values) if node not in passed)
         outputs = tuple(value.derive(Op.COPY) for value in values)
         record.add(Rule(name, outputs, inputs, hidden, _flat(name, gradient, layout, structure)))
 
     results = layout.restore([Tensor._of(output) for output in outputs])
-    for tensor, value, at in writes:
-        if at is None:
-            tensor.assign(tensor_of(value))
-        else:
-            results[at] = tensor.assign(results[at])
+    for write in writes:
+        if write.result is None:
+            write.argument.assign(tensor_of(write.value))
+        else:  # from the copy that has the rule, so that later reads of the argument have it too
+            results[write.result] = write.argument.assign(results[write.result])
     return join(layout.structure, results)
 
 
 class _Layout(NamedTuple):
-    """A rule's outputs have their axes in memory's order, so that marking them moves nothing."""
+    """How to get the function's results from a rule's outputs.
+
+    Those have their axes in memory's order, so that copying a transposed result moves nothing.
+    """
 
     structure: trees.Structure
-    orders: list[list[int]]
+    orders: list[list[int]]  # of each result's axes, from the longest stride down
 
     def restore(self, tensors: list[Tensor]) -> list[Tensor]:
         inverses = (sorted(range(len(order)), key=order.__getitem__) for order in self.orders)
         return [tensor.transpose(order) for tensor, order in zip(tensors, inverses)]
 
 
+class _Write(NamedTuple):
+    argument: Tensor
+    value: UOp
+    result: int | None  # its position among the results, if the function returned it
+
+
 class _Called(NamedTuple):
     layout: _Layout
-    values: list[UOp]
-    writes: list[tuple[Tensor, UOp, int | None]]  # each with its place among the results
+    values: list[UOp]  # of the results
+    writes: list[_Write]
     passed: set[UOp]  # the states that it reached through its arguments alone
 
 
 def _call(
     name: str, function: Callable[..., Any], structure: trees.Structure, given: list[Tensor]
 ) -> _Called:
-    """The stand-ins end here: while one shares an argument's state, a write to that would copy."""
+    """Run the function on stand-ins for its arguments.
+
+    They die as this returns. While one shares an argument's state, writing that would make a copy.
+    """
     swapped = {x: tensor_of(x._value()) for x in given if x._packing is None}
     with standing_in(name, list(swapped), list(swapped.values())) as outcome:
         args, kwargs = join(structure, [swapped.get(x, x) for x in given])
-        shape, results = split(function(*args, **kwargs))
+        returned, results = split(function(*args, **kwargs))
     places = {tensor._value(): at for at, tensor in enumerate(results)}
     orders = [sorted(range(x.ndim), key=lambda at: -abs(x._view.strides[at])) for x in results]
     return _Called(
-        _Layout(shape, orders),
+        _Layout(returned, orders),
         [tensor.transpose(order)._value() for tensor, order in zip(results, orders)],
-        [(tensor, value, places.get(value)) for tensor, value in outcome.writes],
+        [_Write(tensor, value, places.get(value)) for tensor, value in outcome.writes],
         {x._storage.use().state for x in given if x not in outcome.named},
     )
 
@@ -137,8 +152,7 @@ def _matched(name: str, argument: Any, part: Any) -> list[Tensor | None]:
     if part is None or not tensors:
         return [None] * len(tensors)
     part = {key: part[key] for key in argument} if isinstance(argument, dict) else part
-    found: list[Any] = []
-    trees.flatten(part, lambda value: value is None or isinstance(value, Tensor), found)
+    found = trees.leaves_of(part, lambda value: value is None or isinstance(value, Tensor))
     shapes = [tensor.shape for tensor in tensors]
     got = [shape if x is None else x.shape for x, shape in zip(found, shapes)]
     if len(found) != len(tensors) or got != shapes:

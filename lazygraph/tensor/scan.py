@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,20 +50,8 @@ def scan(
 
 
 def _flatten(tree: Any) -> tuple[trees.Structure, list[Any]]:
-    leaves: list[Any] = []
     kinds = (Tensor, np.ndarray, np.generic, int, float)
-    return trees.flatten(tree, lambda value: isinstance(value, kinds), leaves), leaves
-
-
-def _paths(structure: trees.Structure, path: str) -> Iterator[str]:
-    if structure is trees.LEAF:
-        yield path
-    elif len(structure) == 3:
-        kind, details, parts = structure
-        is_dict = issubclass(kind, dict)
-        keys = trees.unflatten(details[0], iter(())) if is_dict else details or range(len(parts))
-        for key, part in zip(keys, parts):
-            yield from _paths(part, f"{path}[{key!r}]")
+    return trees.flatten(tree, lambda value: isinstance(value, kinds))
 
 
 class _Tree:
@@ -74,7 +62,7 @@ class _Tree:
         tensors = (
             x if isinstance(x, Tensor) else creation.asarray(x, None, device) for x in leaves
         )
-        self.leaves = dict(zip(_paths(self.structure, name), tensors))
+        self.leaves = dict(zip(trees.paths(self.structure, name), tensors))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Any:
         return trees.unflatten(self.structure, map(function, self.leaves.values()))

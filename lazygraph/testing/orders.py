@@ -79,8 +79,7 @@ def check_orders(build: Callable[[], Any], orders: int = 24, seed: int = 0) -> A
 
 
 def _evaluated(result: Any) -> tuple[Hashable, list[np.ndarray]]:
-    leaves: list[Any] = []
-    structure = trees.flatten(result, lambda x: isinstance(x, Tensor | np.ndarray), leaves)
+    structure, leaves = trees.flatten(result, lambda x: isinstance(x, Tensor | np.ndarray))
     realize(*(leaf for leaf in leaves if isinstance(leaf, Tensor)))
     return structure, [np.array(leaf) for leaf in leaves]
 

@@ -24,6 +24,8 @@ from ..tensor.tracing.standins import tensor_of
 
 
 class Batcher:
+    """Maps the nodes of one example to those of the batch, by the rules at the end of this file."""
+
     def __init__(self, batch: Batch) -> None:
         self.size, self._blanks = batch.size, batch.examples
         self.made = dict(batch.examples)  # for each node that differs from example to example
@@ -41,21 +43,23 @@ class Batcher:
         return broadcast_to(tensor_of(node), (self.size, *node.shape))._value()
 
     def either(self, node: UOp) -> UOp:
+        """A node for the batch or, if all examples share it, as it is."""
         return self.made.get(node) or readable(node)
 
     def target(self, state: UOp) -> UOp:
         """A state that is no tensor's, with a part for each example to write."""
-        if state not in self.targets:
-            is_own = state in self.made and state not in self._blanks
-            if state.op is Op.EMPTY and state not in self.made:
-                self.targets[state] = self.like(state, ())
-            else:
-                self.targets[state] = (
-                    self.made[state] if is_own else self.whole(state).derive(Op.COPY)
-                )
+        if state in self.targets:
+            return self.targets[state]
+        if state in self.made and state not in self._blanks:
+            self.targets[state] = self.made[state]
+        elif state not in self.made and state.op is Op.EMPTY:
+            self.targets[state] = self.like(state, ())
+        else:  # an argument of `vmap`, or a value that the examples share
+            self.targets[state] = self.whole(state).derive(Op.COPY)
         return self.targets[state]
 
     def like(self, node: UOp, src: tuple[UOp, ...], arg: object = None) -> UOp:
+        """The same operation on other sources, with the batch as a first axis."""
         return node.like(src, node.arg if arg is None else arg, (self.size, *node.shape))
 
     def view(self, view: View, state: UOp, dtype: dtypes.DType) -> View:
@@ -78,6 +82,10 @@ def _spread(node: UOp, shape: Shape) -> UOp:
 
 def _plain(batcher: Batcher, node: UOp, arg: object = None) -> UOp:
     return batcher.like(node, tuple(map(batcher.whole, node.src)), arg)
+
+
+def _reduce(batcher: Batcher, node: UOp) -> UOp:
+    return _plain(batcher, node, node.arg._replace(axis=node.arg.axis + 1))
 
 
 def _view(batcher: Batcher, node: UOp) -> UOp:
@@ -126,16 +134,15 @@ def _after(batcher: Batcher, node: UOp) -> UOp:
 def _call(batcher: Batcher, node: UOp) -> UOp:
     """A tile program gets one more axis of tasks. Hand-written source runs once an example."""
     call, written = node.arg, dict.fromkeys(targets(node.op, node.src, node.arg))
+    # The bytes from one example's part of each argument to the next: none, if they share it.
     steps = [_nbytes(x) if x in written or x in batcher.made else 0 for x in node.src]
 
     def states() -> tuple[UOp, ...]:
         return tuple(batcher.target(x) if x in written else batcher.either(x) for x in node.src)
 
     if not isinstance(call.program, Native):
-        program, count = (
-            _ForEachExample(batcher.size, steps).of(call.program),
-            greatest(batcher.size),
-        )
+        program = _ForEachExample(batcher.size, steps).of(call.program)
+        count = greatest(batcher.size)
         limits = [
             Region(limit.start, (*limit.runs, (step, count))) if step else limit
             for limit, step in zip(call.limits, steps)
@@ -155,6 +162,8 @@ def _call(batcher: Batcher, node: UOp) -> UOp:
 
 
 class _ForEachExample(Rewriter):
+    """Adds the example to a program's grid, and to each of its addresses."""
+
     def __init__(self, size: Int, steps: list[int]) -> None:
         """`steps` has the bytes from one example to the next, for each parameter."""
         super().__init__()
@@ -176,9 +185,7 @@ class _ForEachExample(Rewriter):
 RULES: dict[Op, Callable[[Batcher, UOp], UOp]] = {
     Op.VIEW: _view,
     Op.MATH: _math,
-    Op.REDUCE: lambda batcher, node: _plain(
-        batcher, node, node.arg._replace(axis=node.arg.axis + 1)
-    ),
+    Op.REDUCE: _reduce,
     Op.CONCAT: lambda batcher, node: _plain(batcher, node, node.arg + 1),
     Op.GATHER: _gather,
     Op.ENCODE: _encode,

@@ -36,15 +36,15 @@ def checkpoint(function: Callable[P, R]) -> Callable[P, R]:
         with recording() as record:
             start = next_serial()
             structure, results = split(function(*args, **kwargs))
-            # A view of an older tensor must stay one.
+            # Only new storages get the rule: a view of an older tensor must stay a view of it.
             new = [x for x in results if x._storage.use().serial >= start]
-            states = list(dict.fromkeys(x._storage.use() for x in new))
-            values = [storage.state for storage in states]
+            storages = list(dict.fromkeys(x._storage.use() for x in new))
+            values = [storage.state for storage in storages]
             nodes, inputs = record.since(start, values), tuple(record.frontier(start, values))
             outputs = tuple(value.derive(Op.COPY) for value in values)
             again = functools.partial(_gradient, nodes, inputs, values)
             record.add(Rule("checkpoint", outputs, inputs, (), again))
-            for storage, output in zip(states, outputs):
+            for storage, output in zip(storages, outputs):
                 storage.move_to(output)
             return join(structure, results)
 
@@ -60,13 +60,15 @@ def _gradient(
     inputs: list[Tensor],
     wanted: Sequence[bool],
 ) -> list[Any]:
-    """The new nodes are shared with none, and come late in program order, so they run late."""
+    """Differentiate a copy of the function's `nodes`, which compute `values` from `sources`.
+
+    The copy shares no node with the original and comes later in program order, so it runs during
+    the backward pass, and the original's temporaries are free until then.
+    """
     with recording() as record:
         start = next_serial()
         given = [tensor._value().derive(Op.COPY) for tensor in inputs]
-        kept = {
-            node: readable(node).derive(Op.COPY) for node in nodes if node in record.unrepeatable
-        }
+        kept = {x: readable(x).derive(Op.COPY) for x in nodes if x in record.unrepeatable}
         record.unrepeatable.update(kept.values())
         copies = copy_graph((x for x in nodes if x not in kept), dict(zip(sources, given)) | kept)
         for node in nodes:

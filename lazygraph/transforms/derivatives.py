@@ -20,11 +20,12 @@ from ..tensor.tracing.standins import tensor_of
 
 
 def _times(g: Tensor, slope: Tensor) -> Tensor:
-    """What the result does not depend on has no gradient, even where its slope is not finite."""
+    """`g * slope`, but zero wherever `g` is, even if the slope there is not finite."""
     return g * where((g != 0) | isfinite(slope), slope, 0)
 
 
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    """An operand's part of the gradient of a maximum or minimum. A tie halves it."""
     return where(wins, g, where(ties, g * 0.5, 0))
 
 
@@ -83,6 +84,7 @@ def _reduce(node: UOp, g: Tensor, at: int) -> Tensor:
     if op is Math.MUL:
         after = flip(products_before(flip(x, axis), axis), axis)
         return g * (products_before(x, axis) * after)
+    # The elements that equal the maximum or minimum share its gradient.
     chosen = (x == tensor_of(node)).astype(g.dtype)
     return chosen * (g / chosen.sum(axis, keepdims=True))
 

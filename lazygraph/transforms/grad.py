@@ -32,7 +32,7 @@ def value_and_grad(
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        numbers = _numbers(argnums, len(args))
+        numbers = _positions(argnums, len(args))
         with recording() as record:
             inputs = _Inputs([args[number] for number in numbers])
             chosen = dict(zip(numbers, inputs.arguments))
@@ -67,7 +67,7 @@ def grad(
     return gradient
 
 
-def _numbers(argnums: Any, count: int) -> list[int]:
+def _positions(argnums: Any, count: int) -> list[int]:
     numbers = list(argnums) if np.iterable(argnums) else [argnums]
     if not all(isinstance(n, int) and -count <= n < count for n in numbers):
         raise TypeError(f"grad: argnums is {argnums}, and there are {count} positional arguments")
@@ -106,11 +106,14 @@ def _as_real(leaf: Any, device: Any) -> Tensor:
 
 
 class _Inputs:
-    """A tensor gets a stand-in, so that its other uses are constants. A module is itself."""
+    """The arguments that are differentiated.
+
+    The function gets a copy of each tensor, its *stand-in*, so that uses of the original by any
+    other name are constants. A module is passed as it is, and its parameters are the variables.
+    """
 
     def __init__(self, arguments: list[Any]) -> None:
-        leaves: list[Any] = []
-        self._structure = trees.flatten(arguments, _is_leaf, leaves)
+        self._structure, leaves = trees.flatten(arguments, _is_leaf)
         device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         self.given: list[Tensor] = []
         self.stand_ins: list[Tensor] = []
@@ -122,14 +125,14 @@ class _Inputs:
                 self.stand_ins.append(leaves[at])
             variables.append(_trainable(leaf) if is_module(leaf) else leaves[at])
         self.arguments = join(self._structure, leaves)
-        self._shape, tensors = split(variables)
+        self._variables, tensors = split(variables)
         self._views = [tensor._view for tensor in tensors]
         self.roots = [tensor._storage.use().own() for tensor in tensors]
 
     def gradients(self, totals: list[Tensor]) -> list[Any]:
-        """From those of the roots, which are whole buffers."""
+        """In the arguments' structure, from those of the roots, which are whole buffers."""
         parts = [total.copy()._with(view) for total, view in zip(totals, self._views)]
-        return join(self._structure, join(self._shape, parts))
+        return join(self._structure, join(self._variables, parts))
 
 
 def _trainable(module: HasParameters) -> dict[str, Tensor]:

@@ -34,9 +34,9 @@ def pull_back(record: Recording, level: Level, seeds: Sequence[tuple[UOp, Tensor
 
 
 def _twins(nodes: list[UOp]) -> dict[UOp, UOp]:
-    """Second nodes for values, such as `0.5 * x`, that cost less to redo than to keep.
+    """Duplicates, for the gradient's use, of values like `0.5 * x` that are cheap to compute again.
 
-    A node that the gradient shared with the function would get a buffer and a kernel of its own.
+    If the function and its gradient both used one node, it would get a buffer and a kernel.
     """
     users = Counter(source for node in nodes for source in set(node.src))
     operands = {source for node in nodes if node.op is Op.MATH for source in node.src}
@@ -56,9 +56,11 @@ def _is_large(node: UOp) -> bool:
 
 @dataclass
 class _Pullback:
+    """Visits the nodes from last to first, and hands each one's cotangent on to its sources."""
+
     rules: dict[UOp, Rule]
     roots: set[UOp]
-    active: set[UOp]
+    active: set[UOp]  # the nodes whose values depend on a root
     twins: dict[UOp, UOp]
     cotangents: dict[UOp, Cotangent] = field(default_factory=dict)
 
@@ -81,10 +83,11 @@ class _Pullback:
         return node in self.active and node.dtype in dtypes.FLOATS
 
     def add(self, node: UOp, g: Tensor) -> None:
+        """Contribute to a node's cotangent or, if it is a view, straight to that of its source."""
         if not self._is_wanted(node):
             return
         g = g.astype(node.dtype, copy=False)
-        g = g.sum() if g.ndim > len(node.shape) else g
+        g = g.sum() if g.ndim > len(node.shape) else g  # a scalar operand is broadcast with no view
         if node.op is not Op.VIEW or node in self.roots:
             self.of(node).add(g)
         elif node.dtype == node.src[0].dtype:
@@ -109,6 +112,7 @@ class _Pullback:
                 self.add(source, MATH[node.arg][at](g, *values))
 
     def _undo(self, effect: UOp, state: UOp, cotangent: Cotangent) -> None:
+        """Go back over a write: share the cotangent between its value and the `state` before it."""
         if effect.op is Op.CALL:
             raise NotImplementedError(
                 f"grad: the kernel {effect.arg.program.name} ({line_of(effect.origin)}) has no "
@@ -125,14 +129,15 @@ class _Pullback:
             cotangent.pass_to(self.of(state))
 
     def _follow(self, rule: Rule) -> None:
+        """Go from all of a rule's outputs at once to its inputs."""
         if not self.active.isdisjoint(rule.hidden):
             raise TypeError(
                 f"grad: {rule.name} has a gradient of its own, but depends on a differentiated "
                 "tensor that is not among its arguments; pass it as one"
             )
         totals = [self.cotangents.pop(x, Cotangent(x)).total() for x in rule.outputs]
-        groups = ([total._value() for total in totals], rule.outputs, rule.inputs)
-        cotangents, outputs, inputs = ([*map(tensor_of, nodes)] for nodes in groups)
+        cotangents = [tensor_of(total._value()) for total in totals]  # which the rule may write
+        outputs, inputs = [*map(tensor_of, rule.outputs)], [*map(tensor_of, rule.inputs)]
         wanted = [self._is_wanted(node) for node in rule.inputs]
         for node, g in zip(rule.inputs, rule.gradient(cotangents, outputs, inputs, wanted)):
             if g is not None:

@@ -74,9 +74,7 @@ def _is_leaf(value: Any) -> bool:
 def _axes(name: str, axes: Any, tree: Any) -> list[int | None]:
     """An axis for each leaf of a tree, from a tree that may stop short of the leaves."""
     if not trees.is_container(axes):
-        leaves: list[Any] = []
-        trees.flatten(tree, _is_leaf, leaves)
-        return [axes] * len(leaves)
+        return [axes] * len(trees.leaves_of(tree, _is_leaf))
     if isinstance(axes, dict) and isinstance(tree, dict) and axes.keys() == tree.keys():
         pairs = [(axes[key], part) for key, part in tree.items()]
     elif all(isinstance(x, tuple | list) for x in (axes, tree)) and len(axes) == len(tree):
@@ -90,12 +88,14 @@ def _axes(name: str, axes: Any, tree: Any) -> list[int | None]:
 
 
 class _Inputs:
+    """The arguments of a call, and which of their tensors are mapped."""
+
     def __init__(self, arguments: Any, axes: list[int | None]) -> None:
-        self.leaves: list[Any] = []
-        self.structure = trees.flatten(arguments, _is_leaf, self.leaves)
+        self.structure, self.leaves = trees.flatten(arguments, _is_leaf)
         like = next((leaf for leaf in self.leaves if isinstance(leaf, Tensor)), None)
-        self.places: list[int | Tensor] = []  # of each that is mapped: a leaf, or a parameter
-        self.given: list[Tensor] = []  # with the axis first
+        # Where each mapped tensor is: a position among the leaves, or a module's parameter.
+        self.places: list[int | Tensor] = []
+        self.given: list[Tensor] = []  # those tensors, with the mapped axis first
         for at, (leaf, axis) in enumerate(zip(self.leaves, axes)):
             if axis is None:
                 continue
@@ -112,12 +112,15 @@ class _Inputs:
         self.batch.number = self.blank(creation.arange(wrap(sizes[0]), device=self.given[0].device))
 
     def blank(self, tensor: Tensor) -> UOp:
+        """A node with no values, which stands for any one example of the tensor."""
         node = UOp(Op.EMPTY, (), None, tensor._view.shape[1:], tensor.dtype, tensor.device)
         self.batch.examples[node] = tensor._value()
         return node
 
 
 class _Traced(NamedTuple):
+    """What the function returned and wrote, for one example."""
+
     structure: trees.Structure
     values: list[UOp]
     axes: list[int | None]
@@ -158,6 +161,7 @@ def _exchanged(placed: dict[int | Tensor, Tensor]) -> Iterator[None]:
 
 
 def _refuse_escapes(batch: Batch) -> None:
+    """No tensor that outlives the call may be made from a blank, which has no values to give."""
     nodes = ancestors(batch.examples, UOp.live_users)
     if any(node.holders for node in nodes):
         gc.collect()
@@ -169,6 +173,7 @@ def _refuse_escapes(batch: Batch) -> None:
 
 
 def _batched(record: Recording, batch: Batch, roots: list[UOp]) -> Batcher:
+    """Make again each node that depends on a blank. Under `grad`, stated gradients go with them."""
     batcher = Batcher(batch)
     for node in record.since(batch.start, roots):
         rule = record.rules.get(node) if record.levels else None
@@ -194,6 +199,7 @@ def _mapped_gradient(
     inputs: list[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
+    """A rule's gradient for the whole batch. An input that all examples share gets their sum."""
     found = vmap(rule.gradient, (0, 0, axes, None))(cotangents, outputs, inputs, wanted)
     return [g.sum(0) if g is not None and axis is None else g for g, axis in zip(found, axes)]
 

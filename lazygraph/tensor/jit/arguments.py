@@ -32,8 +32,7 @@ def is_leaf(value: Any) -> bool:
 
 
 def flatten(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Hashable, list[Any]]:
-    leaves: list[Any] = []
-    return trees.flatten((args, kwargs) if kwargs else [*args], is_leaf, leaves), leaves
+    return trees.flatten((args, kwargs) if kwargs else [*args], is_leaf)
 
 
 def unflatten(structure: Hashable, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -73,13 +73,12 @@ def _call(
 ) -> tuple[Hashable, list[Tensor | Symbol]]:
     """Run the function under a trace, and flatten what it returns."""
     args, kwargs = unflatten(structure, leaves)
-    found: list[Tensor | Symbol] = []
     # A node shared with older code could be evaluated for its sake, and so become a constant.
     forget_shared()
     tracing.trace = trace
     try:
-        returned = trees.flatten(
-            function(*args, **kwargs), lambda value: isinstance(value, Tensor | Symbol), found
+        returned, found = trees.flatten(
+            function(*args, **kwargs), lambda value: isinstance(value, Tensor | Symbol)
         )
         for leaf in found:
             if isinstance(leaf, Tensor):

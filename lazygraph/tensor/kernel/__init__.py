@@ -76,8 +76,7 @@ class Launch:
     def trace(self) -> tuple[Program, tuple[int, ...]]:
         if self.function not in _traces:
             return self._trace()
-        leaves: list[Any] = []
-        structure = trees.flatten(self.arguments, lambda x: isinstance(x, Tensor | Symbol), leaves)
+        structure, leaves = trees.flatten(self.arguments, lambda x: isinstance(x, Tensor | Symbol))
         numbers = [x.expr for x in leaves if isinstance(x, Symbol)]
         views = [(x._view, x.dtype) for x in self.tensors.values()]
         key = (self.device.target, structure, *map(type, leaves), *numbers, *views)

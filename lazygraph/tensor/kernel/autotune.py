@@ -67,8 +67,7 @@ def autotune(**choices: Iterable[Any]) -> Callable[[Kernel], Kernel]:
 
 def _kind_of_call(arguments: dict[str, Any]) -> Hashable:
     """A key that is cheaper than tracing. Offsets and the values of variables are not in it."""
-    leaves: list[Any] = []
-    structure = trees.flatten(arguments, lambda x: isinstance(x, Tensor | Symbol), leaves)
+    structure, leaves = trees.flatten(arguments, lambda x: isinstance(x, Tensor | Symbol))
     tensors = (x for x in leaves if isinstance(x, Tensor))
     return structure, *((_layout(x), x.dtype, x.device) for x in tensors)
 

@@ -1,4 +1,4 @@
-"""The tensors within containers and modules, for the transforms."""
+"""The tensors within containers and modules."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ def is_module(value: Any) -> TypeGuard[HasParameters]:
 
 def split(tree: Any) -> tuple[trees.Structure, list[Tensor]]:
     """A container's structure and its tensors. A module is part of the structure."""
-    leaves: list[Tensor] = []
-    return trees.flatten(tree, lambda value: isinstance(value, Tensor), leaves), leaves
+    return trees.flatten(tree, lambda value: isinstance(value, Tensor))
 
 
 def join(structure: trees.Structure, leaves: Sequence[Any]) -> Any:

@@ -40,8 +40,9 @@ class Rule(NamedTuple):
     gradient: Gradient = lambda *_: ()
 
     def map(self, function: Callable[[UOp], UOp]) -> Rule:
-        groups = (tuple(map(function, x)) for x in (self.outputs, self.inputs, self.hidden))
-        return Rule(self.name, next(groups), next(groups), next(groups), self.gradient)
+        groups = self.outputs, self.inputs, self.hidden
+        outputs, inputs, hidden = (tuple(map(function, nodes)) for nodes in groups)
+        return self._replace(outputs=outputs, inputs=inputs, hidden=hidden)
 
 
 class Level(NamedTuple):
@@ -101,7 +102,11 @@ class Recording:
         return any(node in self.varying(x, self.since(x.start, [node])) for x in self.levels)
 
     def _follows(self, node: UOp) -> Sequence[UOp]:
-        """Integers count if they hold a float's bits, so that a way back to floats can raise."""
+        """The sources through which a node has a slope.
+
+        An integer that holds a float's bits counts too, so that `grad` raises if it becomes a float
+        again, rather than give zero.
+        """
         if rule := self.rules.get(node):
             return (*rule.inputs, *rule.hidden) if node.dtype in dtypes.FLOATS else ()
         if node.op is Op.MATH:
@@ -126,7 +131,11 @@ class Recording:
                 )
 
     def evaluated(self, value: UOp) -> UOp:
-        """The same value in a buffer. What tensors hold is kept, so that a loop costs no square."""
+        """The same value in a buffer, from a copy of its graph.
+
+        Values that tensors still hold are remembered. Otherwise a loop that reads one on each trip
+        would compute all the earlier trips again.
+        """
         known = self._evaluated
         nodes = ancestors([value], lambda node: () if node in known else node.src)
         lazy = [node for node in nodes if node not in known and node.op is not Op.BUFFER]
@@ -141,7 +150,7 @@ class Recording:
 
 @contextmanager
 def recording(levels: Callable[[list[Level]], list[Level]] = list) -> Iterator[Recording]:
-    """Run a transform, with a function of the levels of `grad` that were running."""
+    """Record within this block. `levels` maps the `grad`s around it to those that apply within."""
     with lock:
         outer = tracing.recording
         tracing.recording = current = outer or Recording()
@@ -158,7 +167,7 @@ def derivative_order() -> int:
 
 
 def readable(node: UOp, value: UOp | None = None) -> UOp:
-    """A node, or an equal value, for use after the writes that the program has made since."""
+    """A node, or an equal value, that a new node may read: a copy, if it is to be overwritten."""
     value = value or node
     return value.derive(Op.CONTIGUOUS) if node.is_replaced else value
 

@@ -36,7 +36,11 @@ class Outcome(NamedTuple):
 def standing_in(
     name: str, given: Sequence[Tensor], stand_ins: Sequence[Tensor]
 ) -> Iterator[Outcome]:
-    """The outcome is known after the block. It raises if another name should have seen a write."""
+    """Watch a block that is given stand-ins. The outcome is filled in when it ends.
+
+    A write to a stand-in reaches its argument only afterwards, and a write to an argument never
+    reaches the stand-in. So this raises wherever the function could have noticed the difference.
+    """
     storages = [tensor._storage.use() for tensor in given]
     versions, uses = [x.version for x in storages], [x.uses for x in storages]
     outcome = Outcome([], set())

@@ -1,6 +1,8 @@
 """Nested containers, taken apart into their leaves and a hashable description of the rest.
 
-A structure is LEAF, or `(type, value)` for a constant, or `(type, details, parts)`.
+That description is a *structure*: LEAF, or `(type, value)` for a constant, or `(type, details,
+parts)` for a container, whose details are a dict's keys or a dataclass's field names. Structures
+are plain tuples because `jit` makes and hashes one on every call.
 """
 
 from __future__ import annotations
@@ -49,8 +51,17 @@ def is_container(value: Any) -> bool:
     return is_record or isinstance(value, tuple | list | dict | set)
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Structure:
-    """Append the leaves, and give the structure. `1`, `1.0` and `True` are three structures."""
+def flatten(tree: Any, is_leaf: Callable[[Any], bool]) -> tuple[Structure, list[Any]]:
+    """The structure and the leaves. `1`, `1.0` and `True` are three different constants."""
+    leaves: list[Any] = []
+    return _structure(tree, is_leaf, leaves), leaves
+
+
+def leaves_of(tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
+    return flatten(tree, is_leaf)[1]
+
+
+def _structure(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Structure:
     if is_leaf(tree):
         leaves.append(tree)
         return LEAF
@@ -63,7 +74,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Str
     elif isinstance(tree, slice):
         items = (tree.start, tree.stop, tree.step)
     elif isinstance(tree, dict):
-        keys = flatten([*tree], lambda _: False, [])
+        keys = _structure([*tree], lambda _: False, [])
         details, items = (keys, getattr(tree, "default_factory", None)), [*tree.values()]
     elif is_container(tree):
         fields = [field.name for field in dataclasses.fields(tree)]
@@ -73,7 +84,7 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool], leaves: list[Any]) -> Str
         return kind, Exactly(tree)
     else:
         return kind, tree if isinstance(tree, Hashable) else Same(tree)
-    return kind, details, tuple([flatten(item, is_leaf, leaves) for item in items])
+    return kind, details, tuple([_structure(item, is_leaf, leaves) for item in items])
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -95,3 +106,15 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     for name, item in zip(details, items):
         object.__setattr__(record, name, item)
     return record
+
+
+def paths(structure: Structure, path: str) -> Iterator[str]:
+    """Each leaf as one would index for it, starting from `path`: `carry[0]['h']`."""
+    if structure is LEAF:
+        yield path
+    elif len(structure) == 3:
+        kind, details, parts = structure
+        is_dict = issubclass(kind, dict)
+        keys = unflatten(details[0], iter(())) if is_dict else details or range(len(parts))
+        for key, part in zip(keys, parts):
+            yield from paths(part, f"{path}[{key!r}]")
