@@ -11,7 +11,6 @@ from rich.text import Text
 
 from ..runtime import quotas
 from ..runtime.devices import opencl_devices
-from ..settings import settings
 from .account import size_of
 
 # The families of instructions that matter to speed.
@@ -50,8 +49,7 @@ def _cpu() -> Iterator[str]:
 
     machine = Machine.host()
     yield f"{machine.cpu} ({machine.triple})"
-    threads = settings.threads or quotas.default_threads()
-    yield f"threads: {threads}; memory: {size_of(quotas.memory())}"
+    yield f"threads: {quotas.threads()}; memory: {size_of(quotas.memory())}"
     present = [name for name in _INSTRUCTIONS if name in machine.features]
     yield ", ".join([f"{32 * machine.target.vector}-bit vectors", *present])
 

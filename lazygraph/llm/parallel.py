@@ -15,8 +15,6 @@ import numpy as np
 import lazygraph as lg
 from lazygraph import nn
 from lazygraph.distributed import all_gather, all_reduce, broadcast, broadcast_object, rank, size
-from lazygraph.nn.delta_net import KimiDeltaAttention
-from lazygraph.nn.experts import Experts
 
 from .config import Config
 from .files.stored import Weights, runs
@@ -49,7 +47,7 @@ def divide(decoder: Decoder, config: Config, weights: Weights, quantize: str | N
             _wrap(part, lambda forward, *arguments: all_reduce(forward(*arguments)))
         _MIXERS[type(block.mixer)](divider, block.mixer)
         for layer in block.mlp.modules():
-            if isinstance(layer, FeedForward | Experts):
+            if isinstance(layer, FeedForward | nn.Experts):
                 divider.feed_forward(layer)
     return divider.weights
 
@@ -150,7 +148,7 @@ class _Divider:
         self.inputs(values, layer.out_proj)
         layer.key_heads, layer.value_heads = len(keys), len(heads)
 
-    def delta_attention(self, layer: KimiDeltaAttention) -> None:
+    def delta_attention(self, layer: nn.KimiDeltaAttention) -> None:
         heads = self.among_ranks("linear_num_heads", layer.heads)
         channels = runs(heads, layer.head_dim)
         self.outputs(channels, layer.q_proj, layer.k_proj, layer.v_proj)
@@ -171,10 +169,10 @@ class _Divider:
         self.inputs(runs(heads, layer.value_dim), layer.o_proj)
         layer.heads = len(heads)
 
-    def feed_forward(self, layer: FeedForward | Experts) -> None:
+    def feed_forward(self, layer: FeedForward | nn.Experts) -> None:
         count, run = layer.down_proj.weight.shape[-1], max(self.block(layer.down_proj), _RUN)
         run = run if count % run == 0 and count // run >= size() else 1
-        setting = "moe_intermediate_size" if isinstance(layer, Experts) else "intermediate_size"
+        setting = "moe_intermediate_size" if isinstance(layer, nn.Experts) else "intermediate_size"
         channels = runs(self.among_ranks(setting, count // run), run)
         self.outputs(channels, layer.gate_proj, layer.up_proj)
         self.inputs(channels, layer.down_proj)
@@ -200,6 +198,6 @@ class _Divider:
 _MIXERS: dict[type, Callable[[_Divider, Any], None]] = {
     Attention: _Divider.attention,
     LatentAttention: _Divider.latent_attention,
-    KimiDeltaAttention: _Divider.delta_attention,
+    nn.KimiDeltaAttention: _Divider.delta_attention,
     nn.GatedDeltaNet: _Divider.delta_net,
 }

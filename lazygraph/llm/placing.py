@@ -12,8 +12,7 @@ import numpy as np
 import lazygraph as lg
 from lazygraph import nn
 
-from ..runtime.quotas import default_threads
-from ..settings import settings
+from ..runtime import quotas
 from .config import Config, ModelError, quoted
 from .files.stored import Stored, Weights
 from .layers.decoder import Decoder
@@ -53,7 +52,7 @@ def fill(
 
     # A weight is in memory twice as it is laid out, so the largest go while there is room.
     names = sorted(weights, key=lambda name: -math.prod(weights[name].shape))
-    with ThreadPoolExecutor(min(settings.threads or default_threads(), _MOST_THREADS)) as threads:
+    with ThreadPoolExecutor(min(quotas.threads(), _MOST_THREADS)) as threads:
         state = dict(zip(names, threads.map(place, names)))
     decoder.load_state_dict(state | ({_HEAD: state[_EMBEDDING]} if is_tied else {}), assign=True)
     _set_precision(decoder, exact)

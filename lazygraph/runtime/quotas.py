@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from ..settings import settings
+
 MEMBERSHIP, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -17,6 +19,11 @@ def default_threads() -> int:
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
     return min([count or 1, *(math.ceil(quota / period) for quota, period in limits)])
+
+
+def threads() -> int:
+    """How many the CPU computes with."""
+    return settings.threads or default_threads()
 
 
 def memory() -> int:

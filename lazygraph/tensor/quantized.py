@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..ir import dtypes
-from ..ir.quantization import FORMATS, Encoding, Format, Plane
+from ..ir.quantization import FORMATS, Encoding, Format
 from ..ir.scalar import Math
 from ..ir.uop import UOp
 from ..ir.view import View
 from ..runtime.devices import get_device
 from ..runtime.sharing import host_array
 from . import creation, elementwise
-from .core import host
+from .core import host, planes
 from .core.evaluate import lock
 from .core.storage import Storage
 from .tensor import Tensor
+
+
+class Block(NamedTuple):
+    """The unit of a quantised format."""
+
+    elements: int
+    nbytes: int
 
 
 class QuantizedTensor(Tensor):
@@ -47,15 +54,20 @@ class QuantizedTensor(Tensor):
         with lock:
             leaf = UOp.holding(device.allocate(encoding.nbytes), (encoding.nbytes,), dtypes.uint8)
         if device.name == "cpu":  # without the lock, so that threads can each load a weight
-            _lay_out(blocks, encoding, host_array(leaf.buffer))
+            planes.lay_out(blocks, encoding, host_array(leaf.buffer))
         else:
-            _lay_out(blocks, encoding, laid := np.empty(encoding.nbytes, np.uint8))
+            planes.lay_out(blocks, encoding, laid := np.empty(encoding.nbytes, np.uint8))
             with lock:
                 device.upload(leaf.buffer, laid)
         view = View.strided(shape, View.of(encoding.padded).strides, 0)
         result = Tensor._make(Storage(leaf), view, dtypes.float32, device, encoding)
         assert isinstance(result, QuantizedTensor)
         return result
+
+    @staticmethod
+    def formats() -> Mapping[str, Block]:
+        """The formats by name, each with the `elements` and `nbytes` of one block."""
+        return {name: Block(kind.block, kind.nbytes) for name, kind in FORMATS.items()}
 
     @property
     def format(self) -> str:
@@ -67,18 +79,11 @@ class QuantizedTensor(Tensor):
 
     def to_blocks(self) -> np.ndarray:
         """What `from_blocks` takes."""
-        encoding, kind = self._packing, self._packing.format
         if not self._is_whole:
             raise ValueError("to_blocks: this is a view of a quantised tensor, not the whole of it")
-        whole = View.of((encoding.nbytes,))
+        whole = View.of((self._packing.nbytes,))
         laid = host.download(Tensor._make(self._storage, whole, dtypes.uint8, self.device))
-        *stack, height, columns = encoding.padded
-        blocks = np.empty(
-            (math.prod(stack) * height, columns // kind.block * kind.nbytes), np.uint8
-        )
-        for plane in kind.planes:
-            _flip(plane, _on_device(laid, encoding, plane), _in_file(blocks, encoding, plane))
-        return blocks.reshape(*stack, height, -1)[..., : encoding.shape[-2], :]
+        return planes.as_blocks(laid, self._packing)
 
     def to_device(self, device: Any, *, stream: None = None) -> Tensor:
         if get_device(device) is self.device or not self._is_whole:
@@ -100,44 +105,6 @@ def _format(name: str, format: str, known: Any) -> Format:
     if not isinstance(format, str) or format.lower() not in known:
         raise ValueError(f"{name}: format must be one of {', '.join(known)}, got {format!r}")
     return FORMATS[format.lower()]
-
-
-def _lay_out(blocks: np.ndarray, encoding: Encoding, laid: np.ndarray) -> None:
-    """In a few long calls of NumPy, during which other threads can run."""
-    panel, first = encoding.panel, 0
-    for matrix in map(blocks.__getitem__, np.ndindex(blocks.shape[:-2])):
-        whole, ragged = np.split(matrix, [len(matrix) // panel * panel])
-        for rows in filter(len, (whole, np.pad(ragged, [(0, -len(ragged) % panel), (0, 0)]))):
-            part = Encoding(encoding.format, (len(rows), encoding.shape[-1]), panel)
-            rows, stop = np.ascontiguousarray(rows), first + len(rows) // panel
-            for plane in encoding.format.planes:
-                target = _on_device(laid, encoding, plane)[first:stop]
-                _flip(plane, _in_file(rows, part, plane), target)
-            first = stop
-
-
-def _planes(data: np.ndarray, encoding: Encoding, plane: Plane, *steps: int) -> np.ndarray:
-    """One plane as `[panel, block, unit, row]`."""
-    rows, blocks = math.prod(encoding.padded[:-1]), encoding.shape[-1] // encoding.format.block
-    shape = (rows // encoding.panel, blocks, plane.size // plane.unit, encoding.panel)
-    return np.ndarray(shape, dtypes.unsigned(plane.unit), data, steps[0], steps[1:])
-
-
-def _on_device(data: np.ndarray, encoding: Encoding, plane: Plane) -> np.ndarray:
-    return _planes(data, encoding, plane, *encoding.steps(plane))
-
-
-def _in_file(data: np.ndarray, encoding: Encoding, plane: Plane) -> np.ndarray:
-    row, block = data.shape[-1], encoding.format.nbytes
-    return _planes(data, encoding, plane, plane.start, row * encoding.panel, block, plane.unit, row)
-
-
-def _flip(plane: Plane, source: np.ndarray, target: np.ndarray) -> None:
-    """Copy a plane, between signed bytes and those with 128 added if it has them."""
-    if plane.is_signed:
-        np.bitwise_xor(source, int.from_bytes(b"\x80" * plane.unit), out=target)
-    else:
-        target[...] = source
 
 
 def quantize(weight: Any, format: str) -> QuantizedTensor:
@@ -168,6 +135,9 @@ def _inverse(scale: Tensor) -> Tensor:
     return elementwise.where(scale == 0, 0, 1 / scale)
 
 
+# Each of these takes a block to a row, and gives the blocks' scales and their codes.
+
+
 def _to_q8_0(x: Tensor) -> tuple[Tensor, Tensor]:
     scale = abs(x).max(-1, keepdims=True) / 127
     scaled = x * _inverse(scale)
@@ -177,6 +147,7 @@ def _to_q8_0(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _to_q4_0(x: Tensor) -> tuple[Tensor, Tensor]:
+    # The first element of the greatest magnitude, sign and all, gets the code that stands for -8.
     first = abs(x).argmax(-1, keepdims=True) == creation.arange(x.shape[-1], device=x.device)
     scale = elementwise.where(first, x, -np.inf).max(-1, keepdims=True) / -8
     codes = (x * _inverse(scale) + 8.5).clip(0, 15).astype(dtypes.uint8)

@@ -1,6 +1,8 @@
 """On OpenCL the host runs ahead of the device. These tests stop the queue, to see that it does."""
 
+import sys
 import threading
+import traceback
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,12 +23,15 @@ def stopped_queue():
     """Nothing that the block queues can run until it ends, so it must not wait for any of it."""
     import pyopencl as cl
 
-    queue, ended, gave_up = lg.get_device().queue, threading.Event(), []
+    queue, ended = lg.get_device().queue, threading.Event()
+    host, stuck_at = threading.get_ident(), []
     gate = cl.UserEvent(queue.context)
     cl.enqueue_barrier(queue, wait_for=[gate])
 
     def open_gate():
-        gave_up.append(not ended.wait(60))
+        # In short waits, so that time for which the process was suspended does not count.
+        if not any(ended.wait(0.1) for _ in range(600)):
+            stuck_at.extend(traceback.format_stack(sys._current_frames()[host]))
         gate.set_status(cl.command_execution_status.COMPLETE)
 
     (keeper := threading.Thread(target=open_gate)).start()
@@ -35,7 +40,7 @@ def stopped_queue():
     finally:
         ended.set()
         keeper.join()
-    assert gave_up == [False], "the host waited for the device"
+    assert not stuck_at, "the host waited for the device:\n" + "".join(stuck_at)
 
 
 def follower():

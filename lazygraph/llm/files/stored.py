@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ...ir.quantization import FORMATS
+import lazygraph as lg
+
 from ..config import ModelError, reading
+
+FORMATS = lg.QuantizedTensor.formats()
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Stored:
     @property
     def block(self) -> int:
         """How many columns share their scales."""
-        return FORMATS[self.format].block if self.format else 1
+        return FORMATS[self.format].elements if self.format else 1
 
     @property
     def height(self) -> int:

@@ -14,9 +14,8 @@ import numpy as np
 
 import lazygraph as lg
 
-from ....ir.quantization import FORMATS
 from ...config import Config, ModelError, quoted, reading
-from ..stored import Stored, Weights, mapped
+from ..stored import FORMATS, Stored, Weights, mapped
 
 _MAX_ENTRIES = 1 << 16  # settings, or tensors
 _MAX_ELEMENTS = 1 << 23  # of all the arrays in a header
@@ -172,7 +171,7 @@ class _Reader:
         if entry.kind not in FORMATS:
             supported = ", ".join([*_FLOATS, *FORMATS]).upper()
             self.fail(f"{quoted(entry.name)} has type {entry.kind.upper()}; supported: {supported}")
-        (*outer, columns), format = entry.shape, FORMATS[entry.kind]
-        if columns % format.block or not outer:
+        (*outer, columns), block = entry.shape, FORMATS[entry.kind]
+        if columns % block.elements or not outer:
             self.fail(f"{quoted(entry.name)} is not rows of whole {entry.kind.upper()} blocks")
-        return (*outer, columns // format.block * format.nbytes), lg.uint8
+        return (*outer, columns // block.elements * block.nbytes), lg.uint8
