@@ -17,7 +17,7 @@ from ..passes.spread import project, vectorised
 from .blocks import lower_in_blocks
 from .lowering import Lowering, tile_of
 from .points import Point
-from .reduce import Total, reduce_in_thread
+from .reduce import reduce_in_thread, start_total
 from .sweeper import Sweeper
 from .transpose import find_turn, lower_turn
 
@@ -102,7 +102,7 @@ class LoneLowering(Lowering):
         sweeper, folds = self.sweeper, [root for root in roots if isinstance(root, Reduce)]
         layout = self.layouts.of_sweep[folds[0]]
         with sweeper.sweep(project(layout, folds[0].axes)) as outer:
-            totals = {fold: Total(sweeper, fold, outer) for fold in folds}
+            totals = {fold: start_total(sweeper, fold, outer) for fold in folds}
             with sweeper.sweep(project(layout, folds[0].over), outer) as point:
                 for root in roots:
                     if isinstance(root, Reduce):

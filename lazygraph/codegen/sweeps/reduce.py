@@ -6,6 +6,8 @@ The order of every step follows from the layout alone, so the bits never depend 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from ...ir import dtypes
 from ...ir.integers import Int
@@ -21,9 +23,12 @@ from .sweeper import Sweeper
 
 
 def across_lanes(op: Math, value: Register) -> Register:
-    while value.width > 1:
-        half = value.width // 2
-        value = _combine(op, *(value.emitter.part(value, first, half) for first in (0, half)))
+    return _halving(partial(_combine, op), value)
+
+
+def _halving(combine: Callable[[Register, Register], Register], value: Register) -> Register:
+    while half := value.width // 2:
+        value = combine(*(value.emitter.part(value, first, half) for first in (0, half)))
     return value
 
 
@@ -121,8 +126,39 @@ class Total:
         return across_lanes(self.root.op, total) if self.run > 1 else total
 
 
+class _Extreme(Total):
+    """A CPU's own maximum of floats is quick, but drops NaN. So NaNs are collected beside it."""
+
+    def __init__(self, sweeper: Sweeper, root: Reduce, outer: Point) -> None:
+        super().__init__(sweeper, root, outer)
+        self.nans = sweeper.emitter.variable(sweeper.emitter.get(self.variable))
+
+    def _better(self, a: Register, b: Register) -> Register:
+        return (a > b if self.root.op is Math.MAX else a < b).select(a, b)
+
+    def add(self, point: Point) -> None:
+        sweeper, root, emitter = self.sweeper, self.root, self.sweeper.emitter
+        element = sweeper.value(root.operand, point)
+        if (valid := sweeper.validity(root.over, point)) is not None:
+            element = valid.select(element, identity(root.op, root.dtype))
+        emitter.set(self.variable, self._better(element, emitter.get(self.variable)))
+        emitter.set(self.nans, (element != element).select(element, emitter.get(self.nans)))
+
+    def result(self) -> Register:
+        best, nans = map(self.sweeper.emitter.get, (self.variable, self.nans))
+        if self.run == 1:
+            return (nans != nans).select(nans, best)
+        has_nan = across_lanes(Math.OR, nans != nans)
+        return has_nan.select(math.nan, _halving(self._better, best))
+
+
+def start_total(sweeper: Sweeper, root: Reduce, outer: Point) -> Total:
+    is_extreme = root.op in (Math.MAX, Math.MIN) and root.dtype in dtypes.FLOATS
+    return (_Extreme if is_extreme and sweeper.layouts.threads == 1 else Total)(sweeper, root, outer)
+
+
 def reduce_in_thread(sweeper: Sweeper, root: Reduce, outer: Point) -> Register:
-    total, layout = Total(sweeper, root, outer), sweeper.layouts.of_sweep[root]
+    total, layout = start_total(sweeper, root, outer), sweeper.layouts.of_sweep[root]
     with sweeper.sweep(project(layout, root.over), outer, layout) as point:
         total.add(point)
     return total.result()
