@@ -17,6 +17,7 @@ PANEL_DISTANCE = 8192  # in a packed weight, whose stream runs on from task to t
 TRIPS = 4  # ahead, in a loop
 _CACHED = 12 << 20  # bytes of a result; a larger one is gone from the caches before it is read
 _LONG = 8192  # bytes of a tile that is fetched as a stream
+_ROWS = 256 << 10  # bytes of a task's, which are fetched while the task before it runs
 _SMALL = 2048  # bytes of a tile that is fetched whole
 
 
@@ -49,17 +50,33 @@ def each_trip(loop: Loop) -> list[Load | Store]:
     ]
 
 
-def streams(sweeps: dict[Instruction, Sweep]) -> dict[Load, int]:
-    """Each sweep's one load of a large tile, with how many bytes ahead to fetch.
+def streams(
+    program: Program, sweeps: dict[Instruction, Sweep]
+) -> dict[Instruction, dict[Load, int]]:
+    """The loads of large tiles that each sweep asks for early, with how many bytes ahead.
 
-    Several of them keep the memory busy as it is, and products see to their own.
+    A sweep with several needs no help to keep the memory busy, and products see to their own. But
+    a task's last pass over rows that it has cached leaves the memory idle, so that one fetches the
+    next task's.
     """
-    found: dict[Load, int] = {}
+    large = {}
     for root, sweep in sweeps.items():
         most = max((volume(load.axes) for load in sweep.loads), default=0)
         once = (load for load in sweep.loads if volume(load.axes) == most)  # the rest are cached
-        large = {load: distance for load in once if (distance := _distance(load, root))}
-        found |= large if len(large) == 1 and not isinstance(root, Dot) else {}
+        if not isinstance(root, Dot):
+            large[root] = {load: distance for load in once if (distance := _distance(load, root))}
+    found = {root: dict(loads) if len(loads) == 1 else {} for root, loads in large.items()}
+    moving = [counter for counter in program.grid if counter.stop != 1]
+    for parameter in program.parameters if moving else ():
+        passes = [(r, load) for r in large for load in large[r] if load.parameter is parameter]
+        if len({root for root, _ in passes}) < 2:
+            continue
+        last, load = passes[0]
+        leap = (integers.stride(at_start(load.address), moving[-1]) or 0) * load.dtype.itemsize
+        if 0 < leap <= _ROWS:
+            for root, each in passes:
+                found[root].pop(each, None)
+            found[last] = large[last] | {load: leap}
     return found
 
 

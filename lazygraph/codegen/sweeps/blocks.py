@@ -15,6 +15,7 @@ from ..emitter import Register, Space
 from ..passes.prefetch import DISTANCE, LINE, PANEL_DISTANCE
 from ..passes.products import Product, plain_load
 from ..passes.spread import Spread
+from .ahead import Ahead
 from .homes import Home
 from .multiply import along_depth, most_rows, multiply_add
 from .points import Point
@@ -70,6 +71,7 @@ class _Blocks:
     ) -> None:
         self.sweeper, self.dot, self.is_single = sweeper, dot, integers.greatest(count) <= 1
         self.finish, self.later, self.is_passing = finish, later, dot not in sweeper.homes
+        self.ahead = Ahead(sweeper, dot, count)
         self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
         self.share = 0  # the bytes of it that each step of the depth takes
         if self.stream and (isinstance(dot, ByteDot) or dot.right not in sweeper.homes):
@@ -89,6 +91,7 @@ class _Blocks:
             shared, *points = (p.moved(dot.depth, k, valid=True) for p in (column, *corners))
             if not self.is_single and number is not None:
                 self._fetch_next_panel(shared, k, number)
+                self.ahead.at_step(column, number, height, k)
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)

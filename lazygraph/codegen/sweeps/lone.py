@@ -26,6 +26,7 @@ class LoneLowering(Lowering):
     def __init__(self, program: Program, sweeper: Sweeper) -> None:
         super().__init__(program, sweeper)
         self.nests = shared_nests(program, self.sweeps)
+        self.streams = prefetch.streams(program, self.sweeps)
         self.followers = {root for nest in self.nests.values() for root in nest[1:]}
 
     def once(self, body: list[Instruction]) -> None:
@@ -35,6 +36,8 @@ class LoneLowering(Lowering):
     def emit(self, root: Instruction) -> None:
         if root in self.followers:
             return  # it came with the first of its nest
+        streams = (self.streams.get(sweep, {}) for sweep in self.nests.get(root, [root]))
+        self.sweeper.streams = {load: ahead for each in streams for load, ahead in each.items()}
         if isinstance(root, Dot):
             self._product(root, self.nests.get(root, [])[1:])
         elif root in self.nests:

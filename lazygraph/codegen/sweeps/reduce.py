@@ -154,7 +154,9 @@ class _Extreme(Total):
 
 def start_total(sweeper: Sweeper, root: Reduce, outer: Point) -> Total:
     is_extreme = root.op in (Math.MAX, Math.MIN) and root.dtype in dtypes.FLOATS
-    return (_Extreme if is_extreme and sweeper.layouts.threads == 1 else Total)(sweeper, root, outer)
+    return (_Extreme if is_extreme and sweeper.layouts.threads == 1 else Total)(
+        sweeper, root, outer
+    )
 
 
 def reduce_in_thread(sweeper: Sweeper, root: Reduce, outer: Point) -> Register:

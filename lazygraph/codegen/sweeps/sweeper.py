@@ -34,7 +34,7 @@ from .. import arithmetic
 from ..emitter import Access, Emitter, GroupEmitter, Register, Space, machine_type
 from ..passes.interior import Interior
 from ..passes.layout import Layouts
-from ..passes.prefetch import streams, uncached
+from ..passes.prefetch import DISTANCE, uncached
 from ..passes.spread import Layout, Spread, held
 from .homes import Home
 from .indices import Indexer
@@ -54,7 +54,7 @@ class Sweeper(Indexer):
         self.registers |= {variable: emitter.argument(word) for word, variable in words}
         self.homes: dict[Value | Cell, Home] = {}  # of the kept tiles that have been computed
         self.interior = Interior()  # what is known of the trip that is being lowered
-        self._streams = streams(layouts.sweeps) if layouts.threads == 1 else {}
+        self.streams: dict[Load, int] = {}  # that this loop nest fetches so many bytes ahead
         self.uncached = uncached(program, layouts.sweeps) if layouts.threads == 1 else set()
         moving = [counter for counter in program.grid if counter.stop != 1]
         self.next_task: dict[Atom, Int] = {counter: counter.expr + 1 for counter in moving[-1:]}
@@ -175,8 +175,8 @@ class Sweeper(Indexer):
                 test = self.holds(index, point)
                 return self.emitter.constant(True, value.dtype) if test is None else test
             case Load():
-                if value in self._streams and point.width >= self.target.vector:
-                    self.prefetch(value, point, self._streams[value])
+                if (ahead := self.streams.get(value)) and point.width >= self.target.vector:
+                    self.prefetch(value, point, ahead, is_soon=ahead <= 8 * DISTANCE)
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
                 return self.read(value.cell, point)
