@@ -7,7 +7,7 @@ _INSTEAD = {
     "ndarray": "the class is lg.Tensor",
     "no_grad": "only lg.grad differentiates, and lg.stop_gradient makes a constant",
     "manual_seed": "use lg.random.seed",
-    "set_default_device": "use `with lg.configure(device=...):`, or set LAZYGRAPH_DEVICE",
+    "set_default_device": "use lg.configure(device=...), or set LAZYGRAPH_DEVICE",
     **{name: f"use lg.random.{name}" for name in ["rand", "randn", "randint"]},
     **{
         name: f"use lazygraph.nn.functional.{name}"

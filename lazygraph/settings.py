@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -33,14 +32,12 @@ class Settings:
 settings = Settings()
 
 
-@contextmanager
-def configure(**changes: Any) -> Iterator[None]:
-    """Change settings, for the whole process, until the block ends."""
-    before = replace(settings)
-    try:
-        for name, value in changes.items():
-            setattr(settings, name, value)
-        yield
-    finally:
-        for name in changes.keys() & set(Settings.__slots__):
-            setattr(settings, name, getattr(before, name))
+def configure(**changes: Any) -> AbstractContextManager[Any]:
+    """Change settings, for the whole process. In a `with` statement, until its block ends."""
+    if unknown := sorted(changes.keys() - Settings.__slots__):
+        raise TypeError(f"configure: {unknown[0]} is not one of {', '.join(Settings.__slots__)}")
+    undo = ExitStack()
+    for name, value in changes.items():
+        undo.callback(setattr, settings, name, getattr(settings, name))
+        setattr(settings, name, value)
+    return undo

@@ -56,8 +56,7 @@ def check_orders(build: Callable[[], Any], orders: int = 24, seed: int = 0) -> A
     """
     if orders < 1:
         raise ValueError(f"check_orders: orders must be at least 1, got {orders}")
-    with scrambled(None, **dict.fromkeys(_SWITCHES, False)):
-        structure, expected = _evaluated(build())
+    structure, expected = _plainly(build)
     if not expected:
         raise ValueError("check_orders: build must return the tensors to compare, and gave none")
     settings = list(product((True, False), repeat=len(_SWITCHES)))
@@ -70,12 +69,22 @@ def check_orders(build: Callable[[], Any], orders: int = 24, seed: int = 0) -> A
         problems = (difference(*pair) for pair in zip(found, expected))
         problem = next((f"result {at} {text}" for at, text in enumerate(problems) if text), None)
         if problem or found_structure != structure:
+            if any(map(difference, _plainly(build)[1], expected)):
+                raise AssertionError(
+                    "check_orders: two plain runs differ too; "
+                    "build must make its state afresh, seed its random numbers, and have no race"
+                )
             options = ", ".join(f"{name}={value}" for name, value in switches.items())
             raise AssertionError(
                 f"check_orders: {problem or 'the result has other Python values'}, "
                 f"under `with lazygraph.testing.scrambled({chosen}, {options})`"
             )
     return trees.unflatten(structure, iter(expected))
+
+
+def _plainly(build: Callable[[], Any]) -> tuple[Hashable, list[np.ndarray]]:
+    with scrambled(None, **dict.fromkeys(_SWITCHES, False)):
+        return _evaluated(build())
 
 
 def _evaluated(result: Any) -> tuple[Hashable, list[np.ndarray]]:

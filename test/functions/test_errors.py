@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import lazygraph as lg
+from lazygraph.settings import settings
 
 AxisError = np.exceptions.AxisError
 
@@ -91,3 +92,13 @@ CASES = [
 def test_message(call, error, message):
     with pytest.raises(error, match=re.escape(message)):
         call(lg.ones((2, 3)))
+
+
+def test_configure_acts_without_a_block(monkeypatch):
+    monkeypatch.setattr(settings, "debug", 0)
+    lg.configure(debug=1)
+    with lg.configure(debug=2):
+        assert settings.debug == 2
+    with pytest.raises(TypeError, match="configure: debgu is not one of"):
+        lg.configure(debug=3, debgu=3)
+    assert settings.debug == 1

@@ -265,7 +265,7 @@ def test_check_orders_recaptures_an_older_jitted_function(patch):
 
 
 def test_check_orders_compares_bits_and_needs_something_to_compare():
-    zeros = iter([0.0, -0.0])
+    zeros = iter([0.0, -0.0, 0.0])
     with pytest.raises(AssertionError, match=r"it is -0\.0, not 0\.0"):
         check_orders(lambda: lg.asarray(next(zeros)))
     check_orders(lambda: lg.asarray([lg.nan]), orders=1)
@@ -284,3 +284,9 @@ def test_kernel_counts():
 def test_example(name):
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
     runpy.run_path(str(path), run_name="__main__")
+
+
+def test_state_that_is_not_fresh_is_not_blamed_on_the_order():
+    total = lg.zeros(2)
+    with pytest.raises(AssertionError, match="make its state afresh"):
+        check_orders(lambda: total.assign(total + 1))
