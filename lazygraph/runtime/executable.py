@@ -7,9 +7,10 @@ a table is one word of the frame plus a constant.
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 
 from ..ir import integers
 from ..ir.integers import Expr, Int
+from ..ir.origin import Origin
 from ..lang.program import Native
 from ..lang.work import measure
 from ..schedule import Schedule
@@ -83,9 +85,19 @@ class Executable:
         self._written = {access.slot for access in accesses if access.writes} & self._word.keys()
         self._demands = [Demand() for _ in self.fresh]
         self._is_asynchronous = any(slot.device.is_asynchronous for _, slot in slots)
+        self._can_fail = any(isinstance(part, _Table) and part.checks for part in self._parts)
+        self._origins: Sequence[Origin | None] = [None] * len(schedule.graph)
         # One native call that leaves nothing to note cannot be torn by Ctrl-C.
         is_plain = [isinstance(x, _Table) and not (x.checks or x.collectives) for x in self._parts]
         self._is_atomic = is_plain == [True] and not self._is_asynchronous
+
+    def located(self, origins: Iterable[Origin | None]) -> Executable:
+        """One whose errors name these lines. Programs of one structure share all else."""
+        if not self._can_fail:
+            return self
+        located = copy.copy(self)
+        located._origins = list(origins)
+        return located
 
     def _divide(self, order: Sequence[int]) -> Iterator[_Table | _Transfer | _Poison]:
         steps, slots = self.schedule.steps, self.schedule.slots
@@ -211,7 +223,7 @@ class Executable:
             else:
                 found = part.device.run(part.kernels, table, part.checks)
             if found:
-                outcomes.append(faults.Outcome(part.steps, found))
+                outcomes.append(faults.Outcome(part.steps, found, origins=self._origins))
             if part.collectives and relay.received:
                 outcomes.append(faults.Outcome((), [], relay.received))
         del made[len(self.fresh) :]

@@ -22,6 +22,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
+from ..ir.origin import Origin, line_of
+from ..ir.uop import Op
 from ..lang.instructions import Check, flatten
 from ..schedule import Schedule
 from ..schedule.steps import Step
@@ -49,6 +51,7 @@ class Outcome(NamedTuple):
     steps: Sequence[int]  # of its rows
     failures: Failures
     received: Mapping[int, Message] = MappingProxyType({})  # from other processes, by step
+    origins: Sequence[Origin | None] = ()  # of the graph's nodes
 
 
 class _Run(NamedTuple):
@@ -90,7 +93,7 @@ def record(
     log.append(_Run(number := next(_numbers), schedule, outcomes, statuses))
     for slot in written:
         statuses[slot].writer = number
-    while log and all(x.is_ready for _, x, _ in log[0].outcomes if isinstance(x, Later)):
+    while log and all(x.is_ready for _, x, *_ in log[0].outcomes if isinstance(x, Later)):
         _settle_oldest()
 
 
@@ -110,22 +113,37 @@ def _settle_oldest() -> None:
     log.popleft()
 
 
-def _message(step: Step) -> Message:
+def _message(schedule: Schedule, step: Step, origins: Sequence[Origin | None]) -> Message:
     for check in flatten(step.program.body if step.program else []):
         if isinstance(check, Check) and check.refusal:
             return Message.of(check.refusal, ValueError)
-    return Message.of(f"an index is out of range in kernel {step.name}")
+    lines = dict.fromkeys(line_of(origins[node]) for node in _indexing(schedule, step))
+    where = " or ".join(str(line) for line in lines if line)
+    text = f"an index is out of range in kernel {step.name}"
+    return Message.of(f"{text}, from {where}" if where else text)
+
+
+def _indexing(schedule: Schedule, step: Step) -> list[int]:
+    """The nodes whose indices a step checks: the gathers that it fuses, and a custom kernel."""
+    fused, pending = {step.node}, [step.node]
+    while pending:
+        sources = {n for n in schedule.graph[pending.pop()].src if n not in schedule.slot_of}
+        pending += sources - fused
+        fused |= sources
+    gathers = {node for node in fused if schedule.graph[node].op is Op.GATHER}
+    return sorted(gathers | {step.node} if step.is_custom or not gathers else gathers)
 
 
 def _spread(
     schedule: Schedule, steps: list[Step], outcomes: list[Outcome], statuses: dict[int, Status]
 ) -> dict[int, Fault | None]:
     """The slots' marks once a schedule's first steps have run. Those left out have none."""
-    failed: set[int] = set()
+    failed: dict[int, Outcome] = {}
     received: dict[int, Message] = {}
     for outcome in outcomes:
         rows = outcome.failures
-        failed |= {outcome.steps[x] for x in (rows.result() if isinstance(rows, Later) else rows)}
+        rows = rows.result() if isinstance(rows, Later) else rows
+        failed |= {outcome.steps[row]: outcome for row in rows}
         received |= outcome.received
     if not failed and not alive:
         return {}
@@ -133,7 +151,7 @@ def _spread(
     if not failed and not marks and not received:
         return {}
     for number, step in enumerate(steps):
-        own = _message(step) if number in failed else None
+        own = _message(schedule, step, failed[number].origins) if number in failed else None
         reads = {access.slot for access in step.accesses if not access.writes}
         for index, region, _ in (access for access in step.accesses if access.writes):
             slot, old = schedule.slots[index], marks.get(index)

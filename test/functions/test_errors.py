@@ -102,3 +102,20 @@ def test_configure_acts_without_a_block(monkeypatch):
     with pytest.raises(TypeError, match="configure: debgu is not one of"):
         lg.configure(debug=3, debgu=3)
     assert settings.debug == 1
+
+
+def test_an_index_on_the_device_names_its_line(device):
+    def first(x, at):
+        rows = x[at]
+        return rows * 2
+
+    def second(x, at):  # of the same structure, and so the same plan
+        rows = x[at]
+        return rows * 2
+
+    x, replayed = lg.ones(3).realize(), lg.jit(second)
+    replayed(x, lg.asarray([0]))
+    for call, function in [(first, first), (second, second), (replayed, second)]:
+        line = function.__code__.co_firstlineno + 1
+        with pytest.raises(IndexError, match=rf"from \S*test_errors\.py:{line}$"):
+            call(x, lg.asarray([3])).numpy()

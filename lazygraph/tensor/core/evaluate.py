@@ -106,10 +106,11 @@ class Evaluation:
         if order is None and ordering.choose:
             order = ordering.choose(self.schedule)
         if order is not None:
-            return Executable(self.schedule, order)
-        if self._compiled.executable is None:
-            self._compiled.executable = Executable(self.schedule)
-        return self._compiled.executable
+            executable = Executable(self.schedule, order)
+        else:
+            executable = self._compiled.executable or Executable(self.schedule)
+            self._compiled.executable = executable
+        return executable.located(node.origin for node in self.nodes)
 
     def run(self, executable: Executable) -> None:
         if settings.debug:
