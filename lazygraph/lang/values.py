@@ -77,8 +77,8 @@ class Tile(Operators):
         return f"{type(self).__name__}(traced, axes={extents}, dtype={self.dtype})"
 
     __bool__ = _refusal(
-        "a tile has no value while tracing; use lang.where or lang.when in place of if, "
-        "& and | in place of and and or, and lang.maximum and lang.minimum in place of max and min"
+        "a tile has no value while tracing; use lang.where or lang.when for `if`, "
+        "& or | for `and` or `or`, and lang.maximum or lang.minimum for `max` or `min`"
     )
     __float__ = _refusal("a tile has no value while tracing; use lang's functions, not math's")
     __index__ = _refusal(

@@ -154,6 +154,11 @@ def cross_entropy(
     logs, target = log_softmax(_classes_last(name, x, weight)), lg.asarray(target, device=x.device)
     if target.dtype not in dtypes.FLOATS:
         return like(_of_labels(name, logs, target, weight, ignore_index, reduction, smoothing), x)
+    if target.shape != x.shape:
+        raise ValueError(
+            f"{name}: expected integer labels of shape {logs.shape[:-1]}, or probabilities of "
+            f"shape {x.shape}; got {target.dtype}{list(target.shape)}"
+        )
     shares = _classes_last(name, _matching(name, x, target), None)
     shares = shares * (1 - smoothing) + smoothing / logs.shape[-1]
     return _reduced(

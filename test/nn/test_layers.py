@@ -273,3 +273,8 @@ def test_pad_and_one_hot(thorough_device):
     assert functional.one_hot(classes, 3).tolist() == expected.tolist()
     with pytest.raises(IndexError):
         functional.one_hot(classes, 2).numpy()
+
+
+def test_real_labels_are_named_as_the_cause():
+    with pytest.raises(ValueError, match=r"expected integer labels .* got float32\[2\]"):
+        functional.cross_entropy(lg.ones((2, 4)), lg.zeros(2))
