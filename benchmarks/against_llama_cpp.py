@@ -1,23 +1,25 @@
 """Prefill and decode on the CPU beside llama.cpp: the same GGUF file, threads and run.
 
 The engines take turns, and each rate is a median. llama.cpp runs with flash attention on and off,
-and the better counts. Needs the `llm` and `bench` extras, and about 15 GB of disk.
+and the better counts. Loops that only read memory take turns with decoding, and give its ceiling.
+Needs the `llm` and `bench` extras, and about 15 GB of disk.
 """
 
 import argparse
 import itertools
 import random
 import re
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import bandwidth
 import gguf_writer
 import llama_cpp
 import numpy as np
-from measuring import heading, row, seconds
+from measuring import heading, in_turns, row, seconds, turn
 
 import lazygraph as lg
 from lazygraph import llm
@@ -27,7 +29,8 @@ from lazygraph.llm.config import Config
 from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
-STEPS, TURNS = 8, 5  # decoding's turns are short, so each repeat has several
+STEPS, TURNS = 3, 5  # tokens in a call, and decoding's turns for each repeat
+LONG = 1024  # tokens of a prompt that llama.cpp is too slow to read twice
 
 
 def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
@@ -75,9 +78,9 @@ class Case(NamedTuple):
 
 def cases(untuned):
     yield Case(QWEN35, "Q8_0", "prefill", 512, 4.5)
-    yield Case(QWEN35, "Q8_0", "prefill", 3072, 4.5)
     yield Case(QWEN35, "Q8_0", "decode", 1, 1.8)
     yield Case(QWEN35, "Q8_0", "prefill", 33, 1.3)
+    yield Case(QWEN35, "Q8_0", "prefill", 3072, 4.5)
     yield Case(QWEN35, "Q8_0", "decode", 8000, 1.3)
     for model, format, prefill, decode in [
         (QWEN35, "Q4_K_M", 3, 2),
@@ -109,13 +112,25 @@ class Ours:
     def __init__(self, path, context):
         self.model = llm.load(path, "cpu", context)
 
-    def prefill(self, prompt):
-        self.model.reset()
+    def reach(self, prompt):
         self.tokens = self.model.generate(prompt, ignore_eos=True)
         next(self.tokens)
 
-    def decode(self, count):
-        list(itertools.islice(self.tokens, count))
+    def prefill(self, prompt):
+        self.model.reset()
+        self.reach(prompt)
+
+    def decode(self):
+        list(itertools.islice(self.tokens, STEPS))
+
+    def state_traffic(self, position):
+        """The bytes that a step must move: a cache is read, and a recurrent state written too."""
+        seen = position / self.model.max_context
+        return sum(
+            tensor.nbytes * (seen if getattr(layer, "is_positional", False) else 2)
+            for layer in self.model.state
+            for tensor in layer
+        )
 
 
 class Peer:
@@ -134,77 +149,83 @@ class Peer:
         logits = llama_cpp.llama_get_logits_ith(self.llama.ctx, -1)
         self.logits = np.ctypeslib.as_array(logits, (self.llama.n_vocab(),))
 
+    def reach(self, prompt):
+        """Like `prefill`, but it goes on from a prefix that has been read already."""
+        held = self.llama.n_tokens
+        if held < len(prompt) and self.llama.input_ids[:held].tolist() == prompt[:held]:
+            self.feed(prompt[held:])
+        else:
+            self.prefill(prompt)
+
     def prefill(self, prompt):
         self.llama.reset()
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.llama.ctx), True)
         self.feed(prompt)
 
-    def decode(self, count):
-        for _ in range(count):
+    def decode(self):
+        for _ in range(STEPS):
             self.feed([int(self.logits.argmax())])
 
 
-class Reader:
-    """Decodes as fast as memory allows: each step is one product with as many bytes as the file."""
-
-    def __init__(self, path):
-        matrix = lg.pack(lg.full((path.stat().st_size // 16384, 4096), 0.5)).realize()
-        vector = lg.ones(4096).realize()
-        self.step = lg.jit(lambda: vector @ matrix.T)
-
-    def prefill(self, prompt):
-        self.step()
-
-    def decode(self, count):
-        for _ in range(count):
-            self.step()
+def prefill_rates(engines, prompt, repeats):
+    runs = {engine: partial(engine.prefill, prompt) for engine in engines}
+    times = in_turns(runs, 1 if len(prompt) > LONG else repeats, seconds)
+    return [len(prompt) / times[engine] for engine in engines]
 
 
-def rates(case, engines, prompt, repeats):
-    if case.phase == "prefill":
-        count, turns = len(prompt), [(engine.prefill, prompt) for engine in engines]
-    else:
-        count, turns = STEPS, [(engine.decode, STEPS) for engine in engines]
-        repeats *= TURNS
-        for engine in engines:
-            engine.prefill(prompt)
-    runs = [[seconds(*turn) for turn in turns] for _ in range(repeats)]
-    return [count / statistics.median(times) for times in zip(*runs)]
+def decode_rates(engines, prompt, repeats, readers):
+    """Each engine's, and the bytes a second that memory gave meanwhile."""
+    for engine in engines:
+        engine.reach(prompt)
+    readers = bandwidth.fastest(readers, 2)
+    runs = readers | {engine: engine.decode for engine in engines}
+    times = in_turns(runs, TURNS * repeats, partial(turn, least=0))  # so all stay at one position
+    ceiling = bandwidth.NBYTES / min(times[style] for style in readers)
+    return [STEPS / times[engine] for engine in engines], ceiling
 
 
-def compare(path, group, options):
+def warm_up(ours, peers, prompt):
+    """Check that the engines agree, and compile all that will be timed."""
+    mine = ours.model.logits(prompt[:16])[-1]
+    for peer in peers:
+        peer.prefill(prompt[:16])
+        if not (difference := np.linalg.norm(mine - peer.logits) / np.linalg.norm(mine)) < 0.5:
+            raise SystemExit(f"the engines' logits differ by {difference:.3f}")
+    ours.prefill(prompt[: ours.model.default_chunk + 1])
+    ours.decode()
+
+
+def compare(path, group, readers, options):
     """Print the rows of one file."""
-    context = max(case.tokens for case in group) + STEPS * TURNS * options.repeats + 64
-    ours = Ours(path, context)
+    longest = max(case.tokens for case in group)
+    decoded = 3 * STEPS * TURNS * options.repeats  # a turn has three calls
+    ours = Ours(path, context := longest + decoded + 1)
     peers = [Peer(path, context, options.threads, flash) for flash in (False, True)]
-    prompt = np.random.default_rng(0).integers(ours.model.vocabulary, size=context).tolist()
-
-    peers[0].prefill(prompt[:16])
-    mine, theirs = ours.model.logits(prompt[:16])[-1], peers[0].logits
-    if not (difference := np.linalg.norm(mine - theirs) / np.linalg.norm(theirs)) < 0.5:
-        raise SystemExit(f"{path}: the engines' logits differ by {difference:.3f}")
-    ours.prefill(prompt[: ours.model.default_chunk + 1][: context - 2])
-    ours.decode(1)  # all is compiled now
+    tokens = np.random.default_rng(0).integers(ours.model.vocabulary, size=max(longest, 16))
+    warm_up(ours, peers, tokens.tolist())
 
     for case in group:
-        engines = [ours, *peers, Reader(path)][: 4 if case.phase == "decode" else 3]
-        rate, *others = rates(case, engines, prompt[: case.tokens], options.repeats)
-        share = f"{rate / others.pop():.0%}" if case.phase == "decode" else ""
+        arguments = [ours, *peers], tokens[: case.tokens].tolist(), options.repeats
+        if case.phase == "prefill":
+            (rate, *others), memory = prefill_rates(*arguments), ("", "")
+        else:
+            (rate, *others), ceiling = decode_rates(*arguments, readers)
+            moved = path.stat().st_size + ours.state_traffic(case.tokens + decoded / 2)
+            memory = f"{ceiling / 1e9:.1f}", f"{rate * moved / ceiling:.0%}"
         peer = max(others)
-        row(case, f"{rate:,.1f}", f"{peer:,.1f}", f"{rate / peer:.2f}", case.target, share)
+        row(case, f"{rate:,.1f}", f"{peer:,.1f}", f"{rate / peer:.2f}", case.target, *memory)
 
 
 def crowded(path, options):
     ours = Ours(path, 4096)
     ours.prefill([1])
 
-    def turn(threads):
+    def decode(threads):
         with lg.configure(threads=threads):
-            ours.decode(1)
-            return seconds(ours.decode, STEPS)
+            ours.decode()
 
-    runs = [[turn(n * options.threads) for n in (1, 2)] for _ in range(TURNS * options.repeats)]
-    usual, doubled = map(statistics.median, zip(*runs))
+    runs = {n: partial(decode, n * options.threads) for n in (1, 2)}
+    usual, doubled = in_turns(runs, TURNS * options.repeats).values()
     heading("Threads", "lazygraph", "Target")
     row("decode with twice as many, as a share of the usual rate", f"{usual / doubled:.2f}", 0.5)
     time.sleep(0.1)
@@ -218,18 +239,19 @@ def main():
     parser.add_argument("--folder", help="keep the model files here, for later runs")
     parser.add_argument("--seed", type=int, default=random.randrange(1000), help="of three shapes")
     parser.add_argument("--threads", type=int, default=default_threads())
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     options = parser.parse_args()
     draw = random.Random(options.seed)
     SHAPES.update(drawn_shape(draw) for _ in range(3))
     wanted = [case for case in cases([*SHAPES][1:]) if re.search(options.pattern, str(case))]
 
     print(f"\n{options.threads} threads of {lg.get_device('cpu').description}, seed {options.seed}")
-    heading("Model", "Weights", "Case", "lazygraph", "llama.cpp", "Ratio", "Target", "Of bandwidth")
+    figures = "lazygraph", "llama.cpp", "Ratio", "Target", "GB/s", "Of bandwidth"
+    heading("Model", "Weights", "Case", *figures)
     with tempfile.TemporaryDirectory() as temporary, lg.configure(threads=options.threads):
-        folder = options.folder or temporary
+        folder, readers = options.folder or temporary, bandwidth.readers()
         for key, group in itertools.groupby(wanted, lambda case: case[:2]):
-            compare(file_of(folder, *key), list(group), options)
+            compare(file_of(folder, *key), list(group), readers, options)
         if re.search(options.pattern, "crowded"):
             crowded(file_of(folder, QWEN35, "Q8_0"), options)
 
