@@ -75,6 +75,7 @@ def main():
         formats, folder = ("Q8_0", "Q4_K_M", "BF16"), options.folder or temporary
         for file in options.files or [file_of(folder, QWEN35, format) for format in formats]:
             path = gguf_writer.with_tokenizer(file, Path(temporary, "whole.gguf"))
+            os.sync()  # or the copy would be written out while the clock runs
             os.environ["LAZYGRAPH_CACHE"] = tempfile.mkdtemp(dir=temporary)
             row(file.stem, *first_token(path, options.repeats))
             used[file.stem] = memory(path)

@@ -44,9 +44,13 @@ def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
+def rounded(figure):
+    """To three digits, or to a whole number."""
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:#.3g}"
+
+
 def milliseconds(taken):
-    """To three digits."""
-    return f"{taken * 1e3:,.0f}" if taken >= 0.1 else f"{taken * 1e3:.3g}"
+    return rounded(taken * 1e3)
 
 
 def summary(ratios, mean, least):

@@ -173,21 +173,30 @@ def train_on_bytes(model, peer, batch, options):
     return training(model, peer, rows[:, :-1].copy(), rows[:, 1:].ravel(), options)
 
 
-CASES = {
-    "resnet-1": partial(classify, 1),
-    "resnet-16": partial(classify, 16),
-    "minilm-1": partial(embed, 1),
-    "minilm-16": partial(embed, 16),
-    "train-mlp": train_perceptron,
-    "train-transformer": lambda options: train_on_bytes(
-        transformer(nn), transformer(torch.nn), 8, options
+def train_transformer(options):
+    return train_on_bytes(transformer(nn), transformer(torch.nn), 8, options)
+
+
+def train_delta_model(options):
+    return train_on_bytes(train_delta.LanguageModel(), torch_models.DeltaModel(), 16, options)
+
+
+# By name, each with its title.
+USUAL = {
+    "resnet-1": ("ResNet-18, batch 1", partial(classify, 1)),
+    "resnet-16": ("ResNet-18, batch 16", partial(classify, 16)),
+    "minilm-1": ("MiniLM, 64 tokens, batch 1", partial(embed, 1)),
+    "minilm-16": ("MiniLM, 64 tokens, batch 16", partial(embed, 16)),
+    "train-mlp": ("a step of a 784-512-512-10 MLP, batch 128", train_perceptron),
+    "train-transformer": (
+        "a step of a transformer, 4 layers of 256, on 8 × 128 tokens",
+        train_transformer,
     ),
-    "train-delta": lambda options: train_on_bytes(
-        train_delta.LanguageModel(), torch_models.DeltaModel(), 16, options
-    ),
-    "convolution": convolution,
 }
-COUNTED = list(CASES)[:6]  # towards the mean
+CASES = USUAL | {
+    "train-delta": ("a step of the gated-delta example", train_delta_model),
+    "convolution": ("one convolution, with packed weights", convolution),
+}
 
 
 def median_seconds(engines, rounds):
@@ -205,7 +214,7 @@ def median_seconds(engines, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=USUAL, help=", ".join(CASES))
     parser.add_argument("--device", default="cpu", help="any other puts PyTorch on CUDA")
     parser.add_argument("--random", action="store_true", help="download no weights")
     parser.add_argument("--eager", action="store_true", help="leave out torch.compile")
@@ -218,13 +227,14 @@ def main():
     torch.set_num_threads(default_threads())
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
 
-    engines = ["lazygraph", "PyTorch"] + ["torch.compile"] * (not options.eager)
+    engines = ["lazygraph", "PyTorch"] + ["`torch.compile`"] * (not options.eager)
     heading("Case, in ms", *engines, "Ratio", "Difference")
     ratios = []
     for name in options.cases:
+        title, make = CASES[name]
         torch.compiler.reset()
         with lg.configure(device=options.device):
-            case = CASES[name](options)
+            case = make(options)
             assert case.difference < TOLERANCE, f"{name} differs by {case.difference}"
             ours, *peers = median_seconds(case[: len(engines)], options.rounds)
             if options.profile:
@@ -232,8 +242,8 @@ def main():
                     case.ours()
                 print(profile)
         ratio = min(peers) / ours
-        ratios += [ratio] * (name in COUNTED)
-        row(name, *map(milliseconds, (ours, *peers)), f"{ratio:.2f}", f"{case.difference:.0e}")
+        ratios += [ratio] * (name in USUAL)
+        row(title, *map(milliseconds, (ours, *peers)), f"{ratio:.2f}", f"{case.difference:.0e}")
     summary(ratios, mean=1.3, least=0.9)
 
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from measuring import heading, row, seconds
+from measuring import heading, rounded, row, seconds
 
 import lazygraph as lg
 from lazygraph import lang
@@ -76,7 +76,7 @@ def overheads():
 
 def report(name, taken, target, unit):
     against = (f"{target} {unit}", f"{target / taken:.2f}") if target else ("", "")
-    row(name, f"{taken:,.{2 if taken < 1 else 1}f} {unit}", *against)
+    row(name, f"{rounded(taken)} {unit}", *against)
 
 
 def main():

@@ -38,21 +38,24 @@ def cases():
     last, first = [lambda x: x.cumsum(-1)] * 3, [lambda x: x.cumsum(0)] * 3
     million, tokens = 1 << 20, random.integers(0, 8192, 4096)
     return {
-        "sort 2^20": ([reals(million)], *sorts),
-        "sort 1024x1024": ([reals(1024, 1024)], *sorts),
-        "stable argsort 2^20": ([reals(million)], *argsorts),
-        "stable argsort 1000": ([reals(1000)], *argsorts),
+        "`sort`, 2²⁰": ([reals(million)], *sorts),
+        "`sort`, 1,024 rows of 1,024": ([reals(1024, 1024)], *sorts),
+        "stable `argsort`, 2²⁰": ([reals(million)], *argsorts),
+        "stable `argsort`, 1,000": ([reals(1000)], *argsorts),
         "top 50 of 150,000": ([reals(150_000)], *tops),
-        "cumsum 2^22": ([reals(4 * million)], *last),
-        "cumsum 4096x1024, rows": ([reals(4096, 1024)], *last),
-        "cumsum 4096x1024, columns": ([reals(4096, 1024)], *first),
-        "gather 2^20 elements": ([reals(million), random.integers(0, million, million)], *gathers),
-        "gather 4096 rows of 768": ([reals(8192, 768), tokens], *gathers),
-        "add 2^20 elements to 1000": (
+        "`cumsum`, 2²²": ([reals(4 * million)], *last),
+        "`cumsum` along 4,096 rows of 1,024": ([reals(4096, 1024)], *last),
+        "`cumsum` down their columns": ([reals(4096, 1024)], *first),
+        "gather, 2²⁰ elements": ([reals(million), random.integers(0, million, million)], *gathers),
+        "gather, 4,096 rows of 768": ([reals(8192, 768), tokens], *gathers),
+        "`scatter_add`, 2²⁰ elements into 1,000": (
             [reals(1000), random.integers(0, 1000, million), reals(million)],
             *adds,
         ),
-        "add 4096 rows of 768": ([reals(8192, 768), tokens, reals(4096, 768)], *adds),
+        "`scatter_add`, 4,096 rows of 768 into 8,192": (
+            [reals(8192, 768), tokens, reals(4096, 768)],
+            *adds,
+        ),
     }
 
 

@@ -114,37 +114,39 @@ def torch_gated_norm(xp, x, gate):
 
 CASES = {
     "matmul 1024³": Case([(1024, 1024)] * 2, matmul),
-    "softmax 4096x1024": Case([(4096, 1024)], softmax, {"torch": lambda xp, x: x.softmax(-1)}),
-    "rmsnorm(x) * silu(g), 4096x1024": Case(
+    "softmax 4096 × 1024": Case([(4096, 1024)], softmax, {"torch": lambda xp, x: x.softmax(-1)}),
+    "`rmsnorm(x) * silu(g)`, 4096 × 1024": Case(
         [(4096, 1024)] * 2, gated_norm, {"torch": torch_gated_norm}
     ),
-    "causal attention 8x1024x64": Case(
+    "causal attention 8 × 1024 × 64": Case(
         [(1, 8, 1024, 64)] * 3, attention, {"torch": fused_attention, "lazygraph": fused_attention}
     ),
-    "conv 3x3 + relu, 8x64x56x56": Case(
+    "conv 3 × 3 + relu, 8 × 64 × 56 × 56": Case(
         [(8, 64, 56, 56), (64, 64, 3, 3)],
         convolution,
         {"torch": fused_convolution, "lazygraph": fused_convolution, "jax.numpy": jax_convolution},
     ),
-    "20 steps of tanh(h @ w), width 64": Case([(16, 64), weights(64, 64)], recurrence),
+    "20 steps of `tanh(h @ w)`, width 64": Case([(16, 64), weights(64, 64)], recurrence),
     "matmul 256³": Case([(256, 256)] * 2, matmul),
-    "odd matmul 333x777x555": Case([(333, 777), (777, 555)], matmul),
-    "skinny matmul 8x2048x2048, x @ w.T": Case([(8, 2048), (2048, 2048)], lambda xp, x, w: x @ w.T),
-    "tall matmul 20000x128x10": Case([(20000, 128), (128, 10)], matmul),
-    "Gram matrix x.T @ x, 20000x100": Case([(20000, 100)], lambda xp, x: x.T @ x),
-    "matrix 4096x4096 times vector": Case([(4096, 4096), (4096,)], matmul),
-    "batched q @ k.mT, 96x128x64": Case([(96, 128, 64)] * 2, lambda xp, q, k: q @ k.mT),
-    "transpose 2000x3000": Case(
+    "odd matmul 333 × 777 × 555": Case([(333, 777), (777, 555)], matmul),
+    "skinny matmul 8 × 2048 × 2048, `x @ w.T`": Case(
+        [(8, 2048), (2048, 2048)], lambda xp, x, w: x @ w.T
+    ),
+    "tall matmul 20000 × 128 × 10": Case([(20000, 128), (128, 10)], matmul),
+    "Gram matrix `x.T @ x`, 20000 × 100": Case([(20000, 100)], lambda xp, x: x.T @ x),
+    "matrix 4096 × 4096 times vector": Case([(4096, 4096), (4096,)], matmul),
+    "batched `q @ k.mT`, 96 × 128 × 64": Case([(96, 128, 64)] * 2, lambda xp, q, k: q @ k.mT),
+    "transpose 2000 × 3000": Case(
         [(2000, 3000)], lambda xp, x: x.T.copy(), {"torch": lambda xp, x: x.T.contiguous()}
     ),
-    "a + a.T, 1024x1024": Case([(1024, 1024)], lambda xp, a: a + a.T),
-    "images to channels first, 16x224x224x3": Case(
+    "`a + a.T`, 1024 × 1024": Case([(1024, 1024)], lambda xp, a: a + a.T),
+    "images to channels first, 16 × 224 × 224 × 3": Case(
         [(16, 224, 224, 3)],
         lambda xp, x: x.transpose(0, 3, 1, 2).copy(),
         {"torch": lambda xp, x: x.permute(0, 3, 1, 2).contiguous()},
     ),
-    "column sums 4096x1024": Case([(4096, 1024)], lambda xp, x: x.sum(0)),
-    "standardise columns 100000x20": Case(
+    "column sums 4096 × 1024": Case([(4096, 1024)], lambda xp, x: x.sum(0)),
+    "standardise columns 100000 × 20": Case(
         [(100_000, 20)],
         lambda xp, x: (x - x.mean(0)) / x.std(0),
         {"torch": lambda xp, x: (x - x.mean(0)) / x.std(0, correction=0)},
@@ -152,25 +154,25 @@ CASES = {
     "sum of squares 2²²": Case(
         [(1 << 22,)], lambda xp, x: (x * x).sum(), {"numpy": lambda xp, x: x @ x}
     ),
-    "cumsum along rows 4096x1024": Case([(4096, 1024)], lambda xp, x: x.cumsum(1)),
+    "cumsum along rows 4096 × 1024": Case([(4096, 1024)], lambda xp, x: x.cumsum(1)),
     "gather 4096 rows of 768": Case(
         [(30_000, 768), below(30_000, 4096)],
         lambda xp, table, at: xp.take(table, at, axis=0),
         {"torch": lambda xp, table, at: table.index_select(0, at)},
     ),
-    "layer norm 512x768": Case(
+    "layer norm 512 × 768": Case(
         [(512, 768), (768,), (768,)],
         layer_norm,
         {"torch": lambda xp, x, *affine: layers(xp).layer_norm(x, x.shape[-1:], *affine)},
     ),
-    "cross entropy 512x10000": Case(
+    "cross entropy 512 × 10000": Case(
         [(512, 10_000), below(10_000, 512)],
         cross_entropy,
         {"torch": lambda xp, logits, labels: layers(xp).cross_entropy(logits, labels.long())},
     ),
-    "nearest of 100 centres, 10000x32": Case([(10_000, 32), (100, 32)], nearest),
-    "five-point stencil 1000x1000": Case([(1000, 1000)], stencil),
-    "sin(x) * abs(y) ** 1.7, 100000": Case(
+    "nearest of 100 centres, 10000 × 32": Case([(10_000, 32), (100, 32)], nearest),
+    "five-point stencil 1000 × 1000": Case([(1000, 1000)], stencil),
+    "`sin(x) * abs(y) ** 1.7`, 100000": Case(
         [(100_000,)] * 2, lambda xp, x, y: xp.sin(x) * abs(y) ** 1.7
     ),
     "sort 2²⁰": Case(

@@ -81,6 +81,7 @@ class Machine:
         # Our code is already vectorised and unrolled as it should be.
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = False
+        # Each builder leaks 1.5 KB, but one that has run keeps pointers into that run's stack.
         builder = llvm.create_pass_builder(machine, tuning)
         passes = builder.getModulePassManager()
         passes.run(module, builder)
