@@ -13,7 +13,8 @@ import numpy as np
 
 from ..codegen.emitter import Code
 from ..codegen.llvm import handwritten
-from ..codegen.llvm.emitter import ENTRY, LLVMEmitter
+from ..codegen.llvm.emitter import LLVMEmitter
+from ..codegen.llvm.function import ENTRY
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
 from ..lang.program import Native, Program

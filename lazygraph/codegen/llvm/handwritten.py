@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 from ...errors import KernelError
 from ...lang.program import Native
 from ..emitter import Code
-from .emitter import ENTRY
+from .function import ENTRY
 
 
 def wrap(program: Native) -> Code:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...ir.dtypes import float32, int8, int16, int32, uint8, uint16
 from ..emitter import Register
+from .function import typed
 
 if TYPE_CHECKING:
     from .emitter import LLVMEmitter
@@ -52,8 +53,13 @@ def pairs(
     """`dot_pairs` on one register, or None if there is no instruction for it."""
     if "avx512bf16" not in emitter.machine.features or total.width != 16:
         return None
-    operands = (emitter.as_bfloat(word) for word in (right, left))
+    operands = (_as_bfloat(emitter, word) for word in (right, left))
     return emitter.intrinsic("x86.avx512bf16.dpbf16ps.512", float32, 16, total, *operands)
+
+
+def _as_bfloat(emitter: LLVMEmitter, pairs: Register) -> str:
+    kind = f"<{2 * pairs.width} x bfloat>"
+    return f"{kind} {emitter.function.assign(f'bitcast {typed(pairs)} to {kind}')}"
 
 
 def quads(
@@ -71,6 +77,7 @@ def quads(
         weights, inputs = unsigned.view(int8), signed.view(int8)
         if bits < 8:
             return call(name, total, weights, inputs)
+        # It takes only signed bytes, so 128 comes off each weight, and its product goes back on.
         zero, least = total ^ total, emitter.splat(emitter.constant(-128, int8), 4 * lanes)
         return call(name, total, weights ^ least, inputs) - call(name, zero, least, inputs)
     if not (halves := _find(emitter, _MULTIPLY_HALVES, lanes)):
@@ -78,6 +85,7 @@ def quads(
     if bits < 8 and (name := _find(emitter, _MULTIPLY_BYTES, lanes)):  # more would saturate
         sums = emitter.intrinsic(name, int16, 2 * lanes, unsigned.view(int8), signed.view(int8))
         return total + call(halves, sums, emitter.splat(emitter.constant(1, int16), 2 * lanes))
+    # The even bytes and then the odd ones, each widened to a half.
     weights, inputs = unsigned.view(uint16), signed.view(int16)
     return (
         total
