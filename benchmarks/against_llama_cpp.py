@@ -9,6 +9,7 @@ import argparse
 import itertools
 import random
 import re
+import sys
 import tempfile
 import time
 from functools import partial
@@ -19,7 +20,7 @@ import bandwidth
 import gguf_writer
 import llama_cpp
 import numpy as np
-from measuring import heading, in_turns, row, seconds, turn
+from measuring import heading, in_turns, rounded, row, seconds, turn
 
 import lazygraph as lg
 from lazygraph import llm
@@ -31,6 +32,7 @@ from lazygraph.runtime.quotas import default_threads
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
 STEPS, TURNS = 3, 5  # tokens in a call, and decoding's turns for each repeat
 LONG = 1024  # tokens of a prompt that llama.cpp is too slow to read twice
+USUAL = ("prefill", 512), ("decode", 1)  # the cases that every model has
 
 
 def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
@@ -49,12 +51,12 @@ def shape(kind, width, inner, layers, heads, key_heads, head_dim, vocabulary):
 
 
 def drawn_shape(draw):
-    """A name that gives all its sizes, and its settings."""
+    """A name, and its settings."""
     key_heads, width = draw.randint(1, 6), 64 * draw.randint(8, 28)
     heads, inner = key_heads * draw.randint(1, 5), 32 * draw.randint(width // 16, width // 8)
     sizes = width, inner, draw.randint(8, 24), heads, key_heads, draw.choice([64, 96, 128])
-    arguments = draw.choice(["llama", "qwen3"]), *sizes, draw.randint(30_000, 160_000)
-    return "-".join(map(str, arguments)), shape(*arguments)
+    kind, vocabulary = draw.choice(["llama", "qwen3"]), draw.randint(30_000, 160_000)
+    return f"{kind.title()}, {sizes[2]} layers of {width:,}", shape(kind, *sizes, vocabulary)
 
 
 SHAPES = {
@@ -196,7 +198,7 @@ def warm_up(ours, peers, prompt):
 
 
 def compare(path, group, readers, options):
-    """Print the rows of one file."""
+    """The cases of one file, each with its figures."""
     longest = max(case.tokens for case in group)
     decoded = 3 * STEPS * TURNS * options.repeats  # a turn has three calls
     ours = Ours(path, context := longest + decoded + 1)
@@ -207,13 +209,29 @@ def compare(path, group, readers, options):
     for case in group:
         arguments = [ours, *peers], tokens[: case.tokens].tolist(), options.repeats
         if case.phase == "prefill":
-            (rate, *others), memory = prefill_rates(*arguments), ("", "")
+            (rate, *others), memory = prefill_rates(*arguments), ()
         else:
             (rate, *others), ceiling = decode_rates(*arguments, readers)
             moved = path.stat().st_size + ours.state_traffic(case.tokens + decoded / 2)
             memory = f"{ceiling / 1e9:.1f}", f"{rate * moved / ceiling:.0%}"
         peer = max(others)
-        row(case, f"{rate:,.1f}", f"{peer:,.1f}", f"{rate / peer:.2f}", case.target, *memory)
+        figures = [rounded(rate), rounded(peer), f"{rate / peer:.2f}", case.target, *memory]
+        print(case, *figures, sep=" | ", file=sys.stderr)  # the tables wait for the last one
+        yield case, figures
+
+
+def tabulate(results):
+    beside, memory = ("llama.cpp", "Ratio", "Target"), ("GB/s", "Of bandwidth")
+    heading("Model", "Weights", "Prefill of 512", *beside, "Decode", *beside, *memory)
+    found = {case[:4]: figures for case, figures in results.items()}
+    for file in dict.fromkeys(case[:2] for case in results):
+        prefill, decode = (found.get((*file, *usual), [""] * 4) for usual in USUAL)
+        row(*file, *prefill, *decode)
+    heading(f"{QWEN35} in Q8_0", "lazygraph", *beside)
+    for case, figures in results.items():
+        if (case.phase, case.tokens) not in USUAL:
+            joint = "of" if case.phase == "prefill" else "at position"
+            row(f"{case.phase} {joint} {case.tokens:,}", *figures[:4])
 
 
 def crowded(path, options):
@@ -226,11 +244,11 @@ def crowded(path, options):
 
     runs = {n: partial(decode, n * options.threads) for n in (1, 2)}
     usual, doubled = in_turns(runs, TURNS * options.repeats).values()
-    heading("Threads", "lazygraph", "Target")
-    row("decode with twice as many, as a share of the usual rate", f"{usual / doubled:.2f}", 0.5)
+    share = f"{usual / doubled:.2f}"
+    row("decode with twice the threads, as a share of its rate", share, "", "", 0.5)
     time.sleep(0.1)
     idle = seconds(time.sleep, 1, clock=time.process_time)
-    row("processor time in an idle second", f"{idle * 1e3:.1f} ms", "none")
+    row("processor time in an idle second", f"{idle * 1e3:.1f} ms", "", "", 0)
 
 
 def main():
@@ -246,12 +264,11 @@ def main():
     wanted = [case for case in cases([*SHAPES][1:]) if re.search(options.pattern, str(case))]
 
     print(f"\n{options.threads} threads of {lg.get_device('cpu').description}, seed {options.seed}")
-    figures = "lazygraph", "llama.cpp", "Ratio", "Target", "GB/s", "Of bandwidth"
-    heading("Model", "Weights", "Case", *figures)
     with tempfile.TemporaryDirectory() as temporary, lg.configure(threads=options.threads):
-        folder, readers = options.folder or temporary, bandwidth.readers()
+        folder, readers, results = options.folder or temporary, bandwidth.readers(), {}
         for key, group in itertools.groupby(wanted, lambda case: case[:2]):
-            compare(file_of(folder, *key), list(group), readers, options)
+            results.update(compare(file_of(folder, *key), list(group), readers, options))
+        tabulate(results)
         if re.search(options.pattern, "crowded"):
             crowded(file_of(folder, QWEN35, "Q8_0"), options)
 
