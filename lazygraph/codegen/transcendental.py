@@ -16,6 +16,7 @@ from ..ir.scalar import Math
 from .emitter import Register
 
 _QUARTER_TURN = Fraction("1.570796326794896619231321691639751442098584699687552910")
+_TINY = 2.0**-60  # its square adds nothing to it
 _LOG_OF_TWO = {  # by base
     math.e: Fraction("0.693147180559945309417232121458176568"),
     2: Fraction(1),
@@ -37,7 +38,7 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     float32: _Format(int32, 23, 127, 7, 8, 5, 11),
-    float64: _Format(int64, 52, 1023, 13, 15, 11, 18),
+    float64: _Format(int64, 52, 1023, 13, 14, 11, 18),
 }
 
 
@@ -103,13 +104,17 @@ def _nearest(x: Register, factor: float = 1.0) -> Register:
     return (x + shift if factor == 1 else x.fma(factor, shift)) - shift
 
 
+def _reduced(x: Register, base: float) -> tuple[Register, Register]:
+    """A power as a whole power of two, and what is left of the exponent."""
+    (high, low), twos = _log_of_two(base, x.dtype), _nearest(x, 1 / math.log(2, base))
+    return twos, x - twos if base == 2 else twos.fma(-low, twos.fma(-high, x))
+
+
 def exp(x: Register, base: float = math.e) -> Register:
-    kind, (high, low) = _FORMATS[x.dtype], _log_of_two(base, x.dtype)
-    least, most = (math.floor(n * high) for n in (-kind.bias - kind.fraction, kind.bias + 2))
+    kind, step = _FORMATS[x.dtype], float(_LOG_OF_TWO[base])
+    least, most = (math.floor(n * step) for n in (-kind.bias - kind.fraction, kind.bias + 2))
     vanishes = x < least
-    x = vanishes.select(0.0, (x > most).select(most, x))
-    twos = _nearest(x, 1 / math.log(2, base))
-    rest = x - twos if base == 2 else twos.fma(-low, twos.fma(-high, x))
+    twos, rest = _reduced(vanishes.select(0.0, (x > most).select(most, x)), base)
     return vanishes.select(0.0, x.emitter.scale(_power_series(rest, base, kind.exp_terms), twos))
 
 
@@ -117,16 +122,24 @@ def exp2(x: Register) -> Register:
     return exp(x, 2)
 
 
+def _half_of_expm1(x: Register) -> Register:
+    """For `x` that is neither far below zero nor past the first overflow."""
+    twos, rest = _reduced(x, math.e)
+    terms = [1 / math.factorial(n) for n in range(2, _FORMATS[x.dtype].expm1_terms)]
+    half = x.emitter.scale(x.emitter.splat(x.emitter.constant(0.5, x.dtype), x.width), twos)
+    return half.fma((rest * rest).fma(_polynomial(rest, terms), rest), half - 0.5)
+
+
 def expm1(x: Register) -> Register:
-    terms = _FORMATS[x.dtype].expm1_terms
-    series = x * _polynomial(x, [1 / math.factorial(n + 1) for n in range(terms)])
-    return (x.call(Math.ABS) < 0.5).select(series, exp(x) - 1.0)
+    most = math.log(np.finfo(x.dtype).max) + 0.1
+    within = (x < -40.0).select(-40.0, (x > most).select(most, x))
+    return (x.call(Math.ABS) < _TINY).select(x, _half_of_expm1(within) * 2.0)
 
 
 def tanh(x: Register) -> Register:
     size = x.call(Math.ABS)
-    grown = expm1((size > 20.0).select(20.0, size) * 2.0)
-    return copy_sign(grown / (grown + 2.0), x)
+    grown = _half_of_expm1((size > 20.0).select(20.0, size) * 2.0)
+    return copy_sign(grown / (grown + 1.0), x)
 
 
 def _split(x: Register) -> tuple[Register, Register]:
