@@ -21,7 +21,7 @@ from .files import folder, gguf
 from .files.checkpoint import Checkpoint
 from .files.stored import Stored
 from .layers.decoder import Decoder
-from .model import Model
+from .model import Model, check_context
 
 _REMOTE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
@@ -41,6 +41,7 @@ def load(
     """
     if quantize not in (None, "q8_0", "q4_0"):
         raise ValueError(f"quantize must be 'q8_0', 'q4_0' or None, got {quantize!r}")
+    check_context(max_context)  # before a download that would be in vain
     kind, divide = Model, None
     if tensor_parallel:
         from . import parallel  # which joins the job, and so decides what device this rank has

@@ -21,6 +21,11 @@ from .tokenizer import Tokenizer
 _MAX_CONTEXT = 1 << 24
 
 
+def check_context(max_context: int) -> None:
+    if not 1 <= operator.index(max_context) <= _MAX_CONTEXT:
+        raise ValueError(f"max_context must be from 1 to {_MAX_CONTEXT}, got {max_context}")
+
+
 class Model:
     """What `load` gives: the weights, the `tokenizer`, and the state of one sequence."""
 
@@ -32,8 +37,7 @@ class Model:
         max_context: int,
         exact: bool,
     ) -> None:
-        if not 1 <= operator.index(max_context) <= _MAX_CONTEXT:
-            raise ValueError(f"max_context must be from 1 to {_MAX_CONTEXT}, got {max_context}")
+        check_context(max_context)
         self.decoder, self.end_tokens, self.max_context = decoder, end_tokens, max_context
         self._tokenizer = tokenizer
         self.device, self.vocabulary = decoder.lm_head.weight.device, decoder.vocabulary

@@ -1,3 +1,5 @@
+"""A model's interface: its state, when it stops, its tokenizer, and its errors."""
+
 from itertools import islice
 
 import numpy as np
@@ -80,3 +82,8 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(tmp_path
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     with pytest.raises(llm.ModelError, match=r"^config\.json: model_type is 'gpt2'"):
         llm.load("owner/model")
+
+
+def test_a_huge_context_is_refused_before_any_file_is_read(tmp_path):
+    with pytest.raises(ValueError, match="max_context must be from 1 to 16777216"):
+        llm.load(tmp_path / "absent.gguf", max_context=2**40)
