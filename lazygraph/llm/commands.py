@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
-import io
 import json
 import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -18,13 +15,11 @@ from rich.console import Console
 from rich.table import Table
 
 from . import bench as measuring
-from . import loading
+from . import loading, prompts
 from .chat import Chat
 from .model import Model
 from .sampling import Sampler
 from .text import until
-
-_MAX_CHARACTERS = 256  # for each token of the context; more is refused without being tokenised
 
 
 def _load(options: Namespace, status: Console) -> Model:
@@ -40,45 +35,9 @@ def _load(options: Namespace, status: Console) -> Model:
     )
 
 
-def _shared(text: str, options: Namespace) -> str:
-    """A launcher gives standard input to the first rank only."""
-    if not options.tensor_parallel:
-        return text
-    from ..distributed import broadcast_object
-
-    return broadcast_object(text)
-
-
 def _sampling(options: Namespace) -> dict[str, Any]:
     names = ("temperature", "top_k", "top_p", "min_p", "seed")
     return {name: getattr(options, name) for name in names}
-
-
-def _standard_input() -> io.TextIOWrapper:
-    """As text with any line ends: UTF-8, unless a byte order mark says UTF-16."""
-    raw: Any = sys.stdin.buffer
-    is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    stream: Any = sys.stdin
-    stream.reconfigure(
-        encoding="utf-16" if is_wide else "utf-8-sig", errors="surrogateescape", newline=None
-    )
-    return stream
-
-
-def _limit(options: Namespace) -> int:
-    return _MAX_CHARACTERS * options.max_context
-
-
-def _checked(text: str, options: Namespace) -> str:
-    if len(text) >= _limit(options):
-        raise ValueError(f"the prompt is far longer than a context of {options.max_context} tokens")
-    if not text.strip():
-        raise ValueError("the prompt is empty")
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise ValueError(f"the prompt is not UTF-8, at character {error.args[2]}") from None
-    return text
 
 
 def _show(pieces: Iterable[str]) -> None:
@@ -90,12 +49,7 @@ def _show(pieces: Iterable[str]) -> None:
 
 
 def generate(options: Namespace, status: Console) -> None:
-    text = options.prompt
-    if text is None and sys.stdin.isatty():
-        raise ValueError("give a prompt as an argument, or on standard input")
-    if text in (None, "-"):
-        text = _shared(_standard_input().read(_limit(options) + 1), options).removesuffix("\n")
-    _checked(text, options)
+    text = prompts.single(options)
     began = time.perf_counter()
     model = _load(options, status)
     tokenizer, loaded = model.tokenizer, time.perf_counter()
@@ -124,34 +78,21 @@ def generate(options: Namespace, status: Console) -> None:
     )
 
 
-def _messages(options: Namespace, status: Console) -> Iterator[str]:
-    """A line each, until the end of the input."""
-    if options.tensor_parallel or not sys.stdin.isatty():
-        stream = _standard_input()
-        yield from iter(lambda: _shared(stream.readline(_limit(options) + 1), options), "")
-        return
-    with suppress(ImportError):
-        import readline  # noqa: F401  (it gives `input` editing and history)
-    status.print("/undo forgets the last turn, /reset all. Ctrl-C stops a reply; Ctrl-D leaves.")
-    with suppress(EOFError):
-        while True:
-            yield input("> " if sys.stdout.isatty() else "")
-
-
 def chat(options: Namespace, status: Console) -> None:
     conversation = Chat(_load(options, status), options.system)
     if conversation.model.tokenizer.chat_template is None:
         raise ValueError(f"{options.model} has no chat template; use lazygraph generate")
     messages, opening = conversation.messages, len(conversation.messages)
     settings = {"max_tokens": options.max_tokens, "stop": options.stop, **_sampling(options)}
-    for line in _messages(options, status):
+    for line in prompts.lines(options, status):
         if (command := line.strip()) in ("/exit", "/quit"):
             break
         if command in ("/undo", "/reset"):
             del messages[max(opening, len(messages) - 2 if command == "/undo" else 0) :]
         elif command:
             try:
-                _show(conversation.reply(_checked(line.removesuffix("\n"), options), **settings))
+                message = prompts.checked(line.removesuffix("\n"), options)
+                _show(conversation.reply(message, **settings))
             except (KeyboardInterrupt, ValueError) as error:
                 if not sys.stdin.isatty():  # nobody is there to try something else
                     raise

@@ -63,15 +63,17 @@ class History:
         with self.changing():
             self.snapshots = [kept for kept in self.snapshots if kept.position <= position]
             del self.tokens[position:]
-            if self._is_recurrent:
-                self._load(snapshot.tensors) if snapshot else self._clear()
+            if self._is_recurrent and snapshot:
+                self._load(snapshot.tensors)
+            elif self._is_recurrent:
+                self._clear()
 
     def resume(self, prompt: list[int]) -> Resumption:
         """Go to the latest state that is on the way to the end of a prompt."""
         held, end = len(self.tokens), len(prompt)
         differences = (at for at, (a, b) in enumerate(zip(self.tokens, prompt)) if a != b)
         shared = next(differences, min(held, end))
-        if self._is_sure and shared == held < end:
+        if self._is_sure and shared == held < end:  # the prompt only goes on from the state
             return Resumption([range(held, end)], None)
         reach = min(shared, end - 1)  # the last token is read again, unless its output was kept
         for snapshot in reversed(self.snapshots):
@@ -86,7 +88,8 @@ class History:
         self._rewind(cuts[0], nearest)
         # Each cut costs a pass over the weights, so only a prompt that forks from another has any.
         for cut in (min(shared, end - _TAIL), end - _TAIL) if shared else ():
-            cuts += [cut] * (cut >= cuts[-1] + _TAIL)
+            if cut >= cuts[-1] + _TAIL:
+                cuts.append(cut)
         return Resumption([range(*pair) for pair in pairwise([*cuts, end])], None)
 
     def take_snapshot(self, hidden: lg.Tensor | None = None) -> None:
@@ -99,7 +102,10 @@ class History:
 
 
 def _least_missed(positions: list[int], end: int) -> int:
-    """The one whose loss leaves the least gap for its distance from the end: old ones thin out."""
+    """Which snapshot to drop: the one that leaves the least gap, for its distance from the end.
+
+    So those near the end stay close together, and older ones thin out.
+    """
     marks = [0, *positions, end]
     gaps = [(after - before) / (end - before) for before, after in zip(marks, marks[2:])]
     return gaps.index(min(gaps))

@@ -53,6 +53,7 @@ def divide(decoder: Decoder, config: Config, weights: Weights, quantize: str | N
 
 
 def _wrap(layer: Any, around: Callable[..., lg.Tensor]) -> None:
+    """Make calling the layer call `around`, with the layer's own `forward` as a first argument."""
     layer.forward = partial(around, layer.forward)
 
 
@@ -61,6 +62,8 @@ def _share(count: int, number: int, parts: int) -> np.ndarray:
 
 
 class _Divider:
+    """Cuts each layer, and its stored weights, down to the positions that this rank keeps."""
+
     def __init__(
         self, decoder: Decoder, config: Config, weights: Weights, quantize: str | None
     ) -> None:
@@ -68,12 +71,14 @@ class _Divider:
         self.names = {layer: name for name, layer in decoder.named_modules()}
 
     def keep(self, layer: Any, attribute: str, index: np.ndarray, axis: int = 0) -> None:
+        """Keep these positions along one axis of a weight."""
         old, name = getattr(layer, attribute), f"{self.names[layer]}.{attribute}"
         if name in self.weights:  # a bias may be absent, and a head tied
             self.weights[name] = self.weights[name].take(index, axis)
             setattr(layer, attribute, lg.empty(self.weights[name].shape, device=old.device))
 
     def outputs(self, index: np.ndarray, *layers: Any) -> None:
+        """Keep these outputs of some products."""
         for layer in layers:
             self.keep(layer, "weight", index, -2)
             if hasattr(layer, "bias"):
@@ -86,7 +91,10 @@ class _Divider:
         return _RUN if is_due else weight.block
 
     def inputs(self, index: np.ndarray, layer: Any) -> None:
-        """A block that two ranks have columns in goes to both, and each feeds the rest zeros."""
+        """Keep these inputs of a product, whose output is then one term of a sum over the ranks.
+
+        A block that two ranks have columns in goes to both, and each feeds the other columns zeros.
+        """
         block, device = self.block(layer), layer.weight.device
         held = runs(np.unique(index // block), block)
         self.keep(layer, "weight", held, -1)
@@ -103,6 +111,7 @@ class _Divider:
             layer.bias = None
 
     def among_ranks(self, setting: str, count: int) -> np.ndarray:
+        """This rank's share of so many things, which a setting of this name counts."""
         if count < size():
             self.config.refuse(setting, f"is {count}, which cannot be split {size()} ways")
         return _share(count, rank(), size())

@@ -14,6 +14,7 @@ import lazygraph as lg
 
 from .. import lang
 from ..ir import dtypes
+from ..tensor.creation import index_grids
 from ..tensor.linalg import operand_type
 from ..tensor.tracing.recording import derivative_order
 from .plain_gradient import gradient_of
@@ -30,6 +31,7 @@ class _Scoring(NamedTuple):
     offset: Any
 
     def shift(self, b: Any) -> Any:
+        """How many keys come before the first query of this row of the batch."""
         return self.offset[b] if getattr(self.offset, "ndim", 0) else self.offset
 
     def scores(self, products: Any, where: Any, b: Any, head: Any, t: Any, key: Any) -> Any:
@@ -50,9 +52,9 @@ class _Operands(NamedTuple):
     q: Any
     k: Any
     v: Any
-    g: Any
+    g: Any  # the output's cotangent
     mean: Any  # of `G Vᵀ` under the weights, for each query
-    log_total: Any
+    log_total: Any  # of each query's softmax; the first kernel writes it for the second
 
 
 @lg.kernel(pure=True)
@@ -108,13 +110,10 @@ def attention_by_keys(
 
 
 def _plain(q: lg.Tensor, k: lg.Tensor, v: lg.Tensor, scoring: _Scoring) -> lg.Tensor:
+    """Attention in tensor code, which `grad` can differentiate any number of times."""
     k, v = (lg.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
     products = (q @ k.mT).astype(lg.result_type(q, k, lg.float32), copy=False)
-    index = [
-        lg.arange(size, device=q.device)[(..., *[None] * (3 - axis))]
-        for axis, size in enumerate(products.shape)
-    ]
-    scores = scoring.scores(products, lg.where, *index)
+    scores = scoring.scores(products, lg.where, *index_grids(products.shape, q.device))
     peak = lg.stop_gradient(scores.max(-1, keepdims=True))
     weights = lg.exp(scores - lg.where(peak == -math.inf, 0, peak))
     total = weights.sum(-1, keepdims=True)

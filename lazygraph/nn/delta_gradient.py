@@ -20,6 +20,17 @@ from ..tensor.tracing.recording import derivative_order
 from .plain_gradient import gradient_of
 
 
+class Inputs(NamedTuple):
+    """What the rule is differentiated with respect to."""
+
+    q: lg.Tensor
+    k: lg.Tensor
+    v: lg.Tensor
+    g: lg.Tensor
+    beta: lg.Tensor
+    state: lg.Tensor
+
+
 class _Tokens(NamedTuple):
     """Each is `[batch, time, heads, ...]`."""
 
@@ -31,6 +42,7 @@ class _Tokens(NamedTuple):
     g: Any  # the output's cotangent, times the scale
 
     def along_rows(self, b: Any, t: Any, head: Any, rows: Any) -> tuple[Any, Any, Any]:
+        """A token's query, key and decay, for these rows of the state."""
         shared = head // (self.v.shape[2] // self.k.shape[2])
         keep = self.decay[b, t, head, *[rows] * (self.decay.ndim - 3)]
         return self.q[b, t, shared, rows], self.k[b, t, shared, rows], keep
@@ -40,6 +52,7 @@ class _Tokens(NamedTuple):
 def delta_by_columns(
     residuals: Any, slopes: Any, to_first: Any, x: _Tokens, first: Any, to_last: Any, width: int
 ) -> None:
+    """Find r, the residuals, going forward; then d, the slopes, and the first D going back."""
     batch, time, heads, _ = x.v.shape
     b, head = lang.task(batch), lang.task(heads)
     rows, columns = lang.span(x.k.shape[3]), lang.tile(x.v.shape[3], width)
@@ -69,9 +82,8 @@ def delta_by_rows(
     memory = lang.carry(first[b, head, columns, rows])
     for t in lang.range(time):
         _, key, keep = x.along_rows(b, t, head, rows)
-        by_reading[b, t, head, rows] = (
-            -lang.sum(memory * taken[b, t, head, columns], columns) * keep
-        )
+        recalled = lang.sum(memory * taken[b, t, head, columns], columns)
+        by_reading[b, t, head, rows] = -recalled * keep
         memory.set(lang.fma(added[b, t, head, columns], key, memory * keep))
         to_queries[b, t, head, rows] = lang.sum(memory * x.g[b, t, head, columns], columns)
     memory.set(to_last[b, head, columns, rows])
@@ -94,17 +106,14 @@ def _plain(q: Any, k: Any, v: Any, g: Any, beta: Any, state: Any) -> list[lg.Ten
     return [out.swapaxes(0, 1), last]
 
 
-def _gradient(cotangents: Any, results: Any, *inputs: lg.Tensor, scale: float, **_: Any) -> Any:
-    first, to_last = inputs[5], cotangents[1]
-    q, k, v, g, beta, to_out = (
-        x.astype(first.dtype, copy=False) for x in (*inputs[:5], cotangents[0])
-    )
+def _gradient(cotangents: Any, results: Any, inputs: Inputs, *, scale: float, **_: Any) -> Any:
+    wide, last = inputs.state.dtype, results[1]
+    q, k, v, g, beta, first = (x.astype(wide, copy=False) for x in inputs)
+    to_out, to_last = (x.astype(wide, copy=False) for x in cotangents)
     if derivative_order():
-        return gradient_of(_plain, [to_out * scale, to_last], q, k, v, g, beta, first)
-    tokens, width = (
-        _Tokens(q, k, v, lg.exp(g), beta, to_out * scale),
-        v.device.target.tiles.delta_columns,
-    )
+        return (gradient_of(_plain, [to_out * scale, to_last], q, k, v, g, beta, first),)
+    tokens = _Tokens(q, k, v, lg.exp(g), beta, to_out * scale)
+    width = v.device.target.tiles.delta_columns
     residuals, slopes, to_first = lg.empty_like(v), lg.empty_like(v), lg.empty_like(first)
     delta_by_columns(residuals, slopes, to_first, tokens, first, to_last, width)
     added, taken = residuals * beta[..., None], slopes * beta[..., None]
@@ -114,27 +123,29 @@ def _gradient(cotangents: Any, results: Any, *inputs: lg.Tensor, scale: float, *
     # The heads that share a key head get an axis of their own.
     dq, by_reading, by_writing = (x.reshape(*k.shape[:3], -1, k.shape[3]) for x in found)
     changes = q[:, :, :, None] * dq + k[:, :, :, None] * (by_reading - by_writing)
-    changes, final = changes.reshape(found[0].shape), (to_last * results[1]).sum(-1)
+    changes, final = changes.reshape(found[0].shape), (to_last * last).sum(-1)
     if g.ndim == 3:
         changes, final = changes.sum(-1), final.sum(-1)
     dg = lg.flip(lg.cumsum(lg.flip(changes, 1), 1), 1) + final[:, None]
     dk, to_beta = (by_reading + by_writing).sum(3), (slopes * residuals).sum(-1)
-    return dq.sum(3), dk, taken, dg, to_beta, to_first
+    return (Inputs(dq.sum(3), dk, taken, dg, to_beta, to_first),)
 
 
 @lg.custom_gradient(_gradient)
-def _with_state(*inputs: lg.Tensor, rule: Callable[..., lg.Tensor], **options: Any) -> Any:
-    return rule(*inputs, **options), inputs[5]
+def _with_state(inputs: Inputs, *, rule: Callable[..., lg.Tensor], **options: Any) -> Any:
+    """The rule writes its state in place, and a stated gradient needs that among the results."""
+    return rule(*inputs, **options), inputs.state
 
 
 def differentiably(
-    rule: Callable[..., lg.Tensor], inputs: list[lg.Tensor], normalize: bool, **options: Any
+    rule: Callable[..., lg.Tensor], inputs: Inputs, normalize: bool, **options: Any
 ) -> lg.Tensor:
-    """`rule(*inputs, **options)`, of q, k, v, g, beta and the state."""
+    """`rule(*inputs, **options)`. Normalising is done here, in tensor code that `grad` follows."""
 
     def unit(x: lg.Tensor) -> lg.Tensor:
-        x = x.astype(inputs[5].dtype, copy=False)
+        x = x.astype(inputs.state.dtype, copy=False)
         return x * (1 / lg.sqrt((x * x).sum(-1, keepdims=True) + 1e-6))
 
-    vectors = map(unit, inputs[:2]) if normalize else inputs[:2]
-    return _with_state(*vectors, *inputs[2:], rule=rule, **options)[0]
+    if normalize:
+        inputs = inputs._replace(q=unit(inputs.q), k=unit(inputs.k))
+    return _with_state(inputs, rule=rule, **options)[0]

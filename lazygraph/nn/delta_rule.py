@@ -13,7 +13,7 @@ from ..ir.symbol import unwrap
 from ..tensor.linalg import operand_type
 from ..tensor.tracing.recording import derivative_order
 from .delta_chunks import in_chunks, unit
-from .delta_gradient import differentiably
+from .delta_gradient import Inputs, differentiably
 
 
 @lg.kernel(pure=True)
@@ -122,7 +122,9 @@ def gated_delta_rule(
     if derivative_order():
         inputs = [x if lengths is None else _zero_from(lengths, x) for x in (q, k, v, g, beta)]
         options = {"scale": scale, "precision": precision}
-        return differentiably(gated_delta_rule, [*inputs, state], normalize, **options)
+        return differentiably(
+            gated_delta_rule, Inputs._make([*inputs, state]), normalize, **options
+        )
     out = (lg.empty if lengths is None else lg.zeros)(v.shape, lg.result_type(v, 0.0), v.device)
     operand = operand_type(name, precision, lg.result_type(q, k, v, 0.0))
     usual = state.dtype == lg.float32 and max(dk, dv) <= 256

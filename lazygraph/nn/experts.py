@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import lazygraph as lg
 
-from .. import random
 from ..ir.integers import greatest, minimum
 from ..ir.symbol import unwrap, wrap
-from .functional import silu
+from .activations import silu
+from .common import initial
 from .module import Module
 
 
@@ -25,8 +25,7 @@ class StackedLinear(Module):
         dtype: Any = lg.float32,
         precision: Any = None,
     ) -> None:
-        shape, bound = (count, out_features, in_features), in_features**-0.5
-        self.weight = random.uniform(shape, -bound, bound, dtype, device)
+        self.weight = initial((count, out_features, in_features), in_features, device, dtype)
         self.precision = precision
 
     def forward(self, x: lg.Tensor, chosen: lg.Tensor | None = None) -> lg.Tensor:
@@ -60,6 +59,7 @@ class Experts(Module):
         count = self.gate_proj.weight.shape[0]
         tokens_each = greatest(unwrap(chosen.size)) // count
         if (height := _block_height(tokens_each, x.device.target.block[0])) == 1:
+            # Few tokens share an expert, so each choice is a product of its own.
             out = self._networks(x[:, None, None], chosen)[:, :, 0]
         else:
             blocks = _grouped(chosen, count, height)
@@ -92,13 +92,14 @@ class _Blocks(NamedTuple):
 def _grouped(chosen: lg.Tensor, count: int, height: int) -> _Blocks:
     """A counting sort. Shapes cannot depend on data, so there is room for any choices."""
     device, choices = chosen.device, unwrap(chosen.size)
+    # At worst each choice has a block to itself, or each expert's last block has one row.
     room = wrap(minimum(choices, (choices + count * (height - 1)) // height))
     token = lg.arange(chosen.shape[0], device=device)[:, None]
     experts = lg.arange(count, device=device)
     chosen = experts[chosen]  # which checks them, and counts negative ones from the end
-    wanted = (chosen[..., None] == experts).any(1).astype(lg.int32)
+    wanted = (chosen[..., None] == experts).any(1).astype(lg.int32)  # [tokens, count]
     so_far = lg.cumulative_sum(wanted, axis=0, dtype=lg.int32)
-    sizes = (wanted.sum(0) + height - 1) // height
+    sizes = (wanted.sum(0) + height - 1) // height  # of each expert, in blocks
     starts = lg.where(experts < experts[:, None], sizes, 0).sum(1)
     places = starts[chosen] * height + so_far[token, chosen] - 1
     tokens = lg.zeros((room, height), lg.int64, device)

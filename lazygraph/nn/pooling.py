@@ -21,7 +21,7 @@ from .windows import Window, windows_of
 _MAX_TAPS = 8  # that are combined one by one; more make a reduction
 
 
-class _Way(NamedTuple):
+class _Combining(NamedTuple):
     """How elements combine: two at a time, or along an axis. `fill` changes nothing."""
 
     pair: Callable[[lg.Tensor, lg.Tensor], lg.Tensor]
@@ -72,14 +72,16 @@ def _padded(x: lg.Tensor, axis: int, before: int, after: int, fill: Any) -> lg.T
     return lg.pad(x, widths, constant_values=fill)
 
 
-def _pooled(name: str, x: lg.Tensor, windows: dict[int, Window], way: _Way) -> lg.Tensor:
+def _pooled(
+    name: str, x: lg.Tensor, windows: dict[int, Window], combining: _Combining
+) -> lg.Tensor:
     for axis, window in reversed(windows.items()):
         count = window.places(name, x.shape[axis])
         if window.size <= _MAX_TAPS:
-            x = reduce(way.pair, _taps(x, axis, window, count, way.fill))
+            x = reduce(combining.pair, _taps(x, axis, window, count, combining.fill))
         else:
-            padded = _padded(x, axis, window.before, window.after, way.fill)
-            x = way.along(window.slide(padded, axis), axis + 1)
+            padded = _padded(x, axis, window.before, window.after, combining.fill)
+            x = combining.along(window.slide(padded, axis), axis + 1)
     return x
 
 
@@ -97,13 +99,13 @@ def _max_pool(name: str, x: lg.Tensor, windows: dict[int, Window], ceil_mode: bo
     if ceil_mode:
         windows = {axis: _rounded_up(window, x.shape[axis]) for axis, window in windows.items()}
     lowest = -math.inf if x.dtype in dtypes.FLOATS else dtypes.limits(x.dtype)[0]
-    return _pooled(name, x, windows, _Way(_first_greater, _max_along, lowest))
+    return _pooled(name, x, windows, _Combining(_first_greater, _max_along, lowest))
 
 
 def _avg_pool(
     name: str, x: lg.Tensor, windows: dict[int, Window], ceil_mode: bool, count_include_pad: bool
 ) -> lg.Tensor:
-    counts = np.ones(())
+    counts = np.ones(())  # of the elements that each window averages, which is less at the edges
     for axis, window in windows.items():
         length, margin = x.shape[axis], window.before if count_include_pad else 0
         window = windows[axis] = _rounded_up(window, length) if ceil_mode else window
@@ -111,7 +113,7 @@ def _avg_pool(
         counts = counts[..., None] * (
             np.minimum(starts + window.size, length + margin) - np.maximum(starts, -margin)
         )
-    total = _pooled(name, wide(x), windows, _Way(lg.add, lg.sum, 0))
+    total = _pooled(name, wide(x), windows, _Combining(lg.add, lg.sum, 0))
     return like(total / lg.asarray(counts, total.dtype, x.device), x)
 
 

@@ -61,6 +61,7 @@ class _Recurrent(Module):
             )
 
     def _start(self, given: Any, x: lg.Tensor, leading: tuple[int, ...]) -> State:
+        """The state that the caller gave, once it is checked, or else zeros."""
         shape, count = (*leading, self.hidden_size), self.cell.states
         if given is None:
             return tuple(lg.zeros(shape, x.dtype, x.device) for _ in range(count))
@@ -78,6 +79,8 @@ def _bare(state: State) -> Any:
 
 
 class _Step(_Recurrent):
+    """One position at a time."""
+
     def __init__(
         self,
         input_size: int,
@@ -97,6 +100,8 @@ class _Step(_Recurrent):
 
 
 class _Stack(_Recurrent):
+    """Whole sequences, through several layers."""
+
     def __init__(
         self,
         input_size: int,

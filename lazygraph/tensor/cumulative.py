@@ -45,6 +45,7 @@ def accumulate(out: Any, x: Any, op: Math, blocks: _Blocks, earlier: Any = None)
 
 
 def products_before(x: Tensor, axis: int) -> Tensor:
+    """The running product that leaves out each position's own element."""
     return _shifted(_scanned(Math.MUL, x, axis), axis, -1, 1)
 
 
@@ -74,12 +75,13 @@ def _scanned(op: Math, x: Tensor, axis: int) -> Tensor:
     target, rows = (manipulation.moveaxis(tensor[None], axis + 1, -1) for tensor in (out, x))
     *outer, height, size = map(integers.greatest, rows._view.shape)
     is_wide = axis < x.ndim - 1 and height >= _WIDE
+    # How many rows a task takes, how many positions of them, and how many of those at once.
     together = max(min(height, tiles.map // 32 if is_wide else _SHORT // max(size, 1)), 1)
     chunk, step = _CHUNK // together, max(min(size, tiles.scan // together), 1)
     tasks = math.prod(outer) * integers.ceil_div(height, together)
     if size <= 2 * chunk or tasks >= tiles.tasks:
         accumulate(target, rows, op, _Blocks(together, max(size, 1), step))
-    else:
+    else:  # few and long rows: find each chunk's total first, so that chunks are independent
         count = rows.shape[-1] // chunk  # the last, short chunk comes before no other
         chunks = rows[..., : count * chunk].reshape(*rows.shape[:-1], count, chunk)
         total = reductions.sum if op is Math.ADD else reductions.prod

@@ -1,10 +1,15 @@
-"""NumPy's indexing, for reads and for writes."""
+"""NumPy's indexing, for reads and for writes.
+
+A key's slices, integers and `None`s only make a view. Its arrays and masks then *pick* from that
+view, by a gather or a scatter.
+"""
 
 from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +24,16 @@ from .core.evaluate import lock
 from .kernel import may_overlap
 from .tensor import Tensor
 
-_BASIC = (int, slice, Symbol, type(None), type(...))
+_BASIC = (int, slice, Symbol, type(None), EllipsisType)
 
 
 def _shape_of(x: Any) -> Shape:
     return x._view.shape if isinstance(x, Tensor) else np.shape(x)
+
+
+class _Dimension(NamedTuple):
+    size: Int
+    stride: int
 
 
 @dataclass
@@ -36,10 +46,16 @@ class _Selection:
 
     @property
     def picked(self) -> Shape:
+        """The shape that the indices broadcast to."""
         try:
             return shapes.broadcast("index", *map(_shape_of, self.indices))
         except ValueError as error:
             raise IndexError(str(error)) from None
+
+    @property
+    def gathered(self) -> Shape:
+        """The shape of `base[indices]`."""
+        return self.picked + self.base._view.shape[len(self.indices) :]
 
     @property
     def order(self) -> list[int]:
@@ -54,6 +70,7 @@ class _Selection:
 
 
 def _entry(item: Any) -> Any:
+    """One part of a key: one of `_BASIC`, or an array or tensor of integers or bools."""
     if isinstance(item, bool | np.bool_):
         return np.asarray(item)
     if isinstance(item, _BASIC):
@@ -76,11 +93,16 @@ def _is_mask(entry: Any) -> bool:
     return not isinstance(entry, _BASIC) and entry.dtype == dtypes.bool_
 
 
+def _axes_of(entry: Any) -> int:
+    """How many axes a slice, an integer or an array indexes."""
+    return entry.ndim if _is_mask(entry) else 1
+
+
 def _entries(x: Tensor, key: Any) -> tuple[list[Any], int]:
     """The parts of a key, with one ellipsis, and the number of dimensions that it stands for."""
     entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
     ellipses = sum(entry is ... for entry in entries)
-    used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
+    used = sum(_axes_of(entry) for entry in entries if entry is not None and entry is not ...)
     if ellipses > 1 or used > x.ndim:
         problem = "more than one ellipsis" if ellipses > 1 else f"{used} indices"
         raise IndexError(f"index: got {problem} for a tensor of shape {x.shape}")
@@ -110,6 +132,7 @@ def _slice(part: slice, size: Int) -> tuple[Int, Int, int]:
 
 
 def _position(at: Any, size: Int) -> Int:
+    """An integer index, checked and counted from the start."""
     index, message = unwrap(at), f"index {at} is out of range for size {size}"
     index = index + size if integers.greatest(index) < 0 else index
     has_either_sign = integers.least(index) < 0 <= integers.greatest(unwrap(at))
@@ -124,46 +147,53 @@ def _check_mask(mask: Any, sizes: Shape) -> None:
         raise IndexError(f"index: a mask of shape {shape} does not match dimensions {sizes}")
 
 
+def _check_array(entry: Any, size: Int) -> None:
+    """As far as the host can. A tensor's values are checked by the kernel that reads them."""
+    if isinstance(entry, np.ndarray) and entry.size:
+        _position(entry.min(), size)
+        _position(entry.max(), size)
+    elif size == 0 and entry.size != 0:
+        raise IndexError("index: the axis is empty")
+
+
 def _select(x: Tensor, entries: list[Any], skipped: int) -> _Selection:
     sizes, steps, offset = x._view
-    plain: list[tuple[Int, int]] = []  # the size and stride of each dimension
-    picked: list[tuple[Int, int]] = []
+    plain: list[_Dimension] = []  # that slices, `None` and the ellipsis leave
+    picked: list[_Dimension] = []  # that the indices pick from
     indices: list[Any] = []
-    places: list[tuple[int, int]] = []  # of arrays and integers: in the key, and among `plain`
-    axis = 0
+    advanced: list[int] = []  # where in the key the arrays are, and the integers, which count too
+    axis = position = 0
     for number, entry in enumerate(entries):
         if entry is None:
-            plain.append((1, 0))
+            plain.append(_Dimension(1, 0))
         elif entry is ...:
-            plain += zip(sizes[axis : axis + skipped], steps[axis:])
+            plain += map(_Dimension, sizes[axis : axis + skipped], steps[axis:])
             axis += skipped
         elif isinstance(entry, slice):
             start, count, step = _slice(entry, sizes[axis])
-            plain.append((count, steps[axis] * step))
+            plain.append(_Dimension(count, steps[axis] * step))
             offset, axis = offset + start * steps[axis], axis + 1
         else:
-            places.append((number, len(plain)))
-            width = entry.ndim if _is_mask(entry) else 1
+            advanced.append(number)
+            position, end = len(plain), axis + _axes_of(entry)
             if isinstance(entry, int | Symbol):
                 offset = offset + _position(entry, sizes[axis]) * steps[axis]
             elif _is_mask(entry):
-                _check_mask(entry, sizes[axis : axis + width])
+                _check_mask(entry, sizes[axis:end])
                 indices += np.nonzero(np.atleast_1d(host.for_shape("index", entry)))
-                picked += list(zip(sizes[axis : axis + width], steps[axis:])) or [(1, 0)]
+                # A lone True or False indexes no axis, and picks from a new one.
+                picked += [*map(_Dimension, sizes[axis:end], steps[axis:])] or [_Dimension(1, 0)]
             else:
-                if isinstance(entry, np.ndarray) and entry.size:
-                    _position(entry.min(), sizes[axis])
-                    _position(entry.max(), sizes[axis])
-                elif sizes[axis] == 0 and entry.size != 0:
-                    raise IndexError("index: the axis is empty")
+                _check_array(entry, sizes[axis])
                 indices.append(entry)
-                picked.append((sizes[axis], steps[axis]))
-            axis += width
+                picked.append(_Dimension(sizes[axis], steps[axis]))
+            axis = end
     dimensions = picked + plain
-    shape = shapes.checked("index", tuple(size for size, _ in dimensions))
-    base = x._with(View.strided(shape, [step for _, step in dimensions], offset))
-    together = places and places[-1][0] - places[0][0] < len(places)
-    return _Selection(base, indices, places[0][1] if together else 0)
+    shape = shapes.checked("index", tuple([each.size for each in dimensions]))
+    base = x._with(View.strided(shape, [each.stride for each in dimensions], offset))
+    # NumPy leaves the picked dimensions in place if they are neighbours, and else puts them first.
+    are_neighbours = advanced and advanced[-1] - advanced[0] < len(advanced)
+    return _Selection(base, indices, position if are_neighbours else 0)
 
 
 def read(x: Tensor, key: Any) -> Tensor:
@@ -171,8 +201,8 @@ def read(x: Tensor, key: Any) -> Tensor:
     base = selection.base
     if not selection.indices:
         has_ellipsis = any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
-        return base if base.ndim or has_ellipsis else base.copy()
-    shape = shapes.checked("index", selection.picked + base._view.shape[len(selection.indices) :])
+        return base if base.ndim or has_ellipsis else base.copy()  # NumPy gives a scalar
+    shape = shapes.checked("index", selection.gathered)
     with lock:
         src = (base._value(), *(index._value() for index in selection.tensors()))
         gathered = Tensor._computed(Op.GATHER, src, None, shape, x.dtype, x.device)
@@ -199,7 +229,7 @@ def _put(selection: _Selection, value: Any, add: bool) -> None:
     if not selection.indices:
         writing.assign(base, base + writing.fitted(value, base, base._view.shape) if add else value)
         return
-    gathered, order = selection.picked + base._view.shape[len(selection.indices) :], selection.order
+    gathered, order = selection.gathered, selection.order
     value = writing.fitted(value, base, tuple(gathered[at] for at in order))
     writing.writable("assign", base)
     if 0 not in gathered:
@@ -220,20 +250,18 @@ def _are_distinct(selection: _Selection) -> bool:
 
 def _write_where(x: Tensor, entries: list[Any], skipped: int, value: Any) -> bool:
     """Write through a lone mask without counting its true elements, if the value allows that."""
-    arrays = [
-        at for at, entry in enumerate(entries) if not isinstance(entry, slice) and entry is not ...
-    ]
-    if len(arrays) != 1 or not _is_mask(mask := entries[arrays[0]]):
+    others = [at for at, entry in enumerate(entries) if not isinstance(entry, slice | EllipsisType)]
+    if len(others) != 1 or not _is_mask(mask := entries[others[0]]):
         return False
-    whole = [*entries[: arrays[0]], *[slice(None)] * mask.ndim, *entries[arrays[0] + 1 :]]
-    region = _select(x, whole, skipped).base
-    before = sum(skipped if entry is ... else 1 for entry in entries[: arrays[0]])
-    shape, after = region._view.shape, before + mask.ndim
+    leading, following = entries[: others[0]], entries[others[0] + 1 :]
+    region = _select(x, [*leading, *[slice(None)] * mask.ndim, *following], skipped).base
+    before = sum(skipped if entry is ... else 1 for entry in leading)
+    shape, after = region._view.shape, before + mask.ndim  # the mask's axes lie between
     _check_mask(mask, shape[before:after])
     given = _shape_of(value)
     trailing = len(shape) - after
     if 0 in _shape_of(mask) or (len(given) > trailing and given[-trailing - 1] != 1):
-        return False
+        return False  # the value may differ from one true element to the next
     value = writing.fitted(value, x, (*shape[:before], 1, *shape[after:]))
     value = value.reshape(*shape[:before], *[1] * mask.ndim, *shape[after:])
     mask = creation.asarray(mask, device=x.device)[(..., *[None] * trailing)]
@@ -249,10 +277,8 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
 
 def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
     x = manipulation.flatten(x) if axis is None else creation.as_tensor(x)
-    indices, at = (
-        creation.as_tensor(indices, x),
-        shapes.as_axis("take_along_axis", axis or 0, x.ndim),
-    )
+    indices = creation.as_tensor(indices, x)
+    at = shapes.as_axis("take_along_axis", axis or 0, x.ndim)
     if indices.ndim != x.ndim or indices.dtype not in dtypes.INTEGERS:
         raise ValueError(
             f"take_along_axis: expected integers with {x.ndim} dimensions, "

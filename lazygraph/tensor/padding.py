@@ -15,6 +15,7 @@ from .tensor import Tensor
 
 
 def _mirrored(position: Tensor, period: Any, turn: Any) -> Tensor:
+    """Up from zero, and then down again as `turn - position`, in each period."""
     position = position % period
     return elementwise.minimum(position, turn - position)
 
@@ -29,6 +30,7 @@ _SOURCES: dict[str, Callable[[Tensor, Any], Tensor]] = {
 
 
 def _pairs(name: str, given: Any, rank: int) -> list[list[Any]]:
+    """An option for before and for after each axis."""
     try:
         return np.broadcast_to(np.asarray(given, object), (rank, 2)).tolist()
     except ValueError:

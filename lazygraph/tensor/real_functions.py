@@ -58,9 +58,8 @@ def copysign(x1: Tensor, x2: Tensor, /) -> Tensor:
 def nextafter(x1: Tensor, x2: Tensor, /) -> Tensor:
     where, signed = elementwise.where, _signed(x1.dtype)
     bits = elementwise.bitcast(where(x1 == 0, copysign(x1, x2), x1), signed)
-    moved = elementwise.bitcast(
-        where((x1 == 0) | ((x1 < x2) == (x1 > 0)), bits + 1, bits - 1), x1.dtype
-    )
+    grows = (x1 == 0) | ((x1 < x2) == (x1 > 0))  # in magnitude, which is what the bits count
+    moved = elementwise.bitcast(where(grows, bits + 1, bits - 1), x1.dtype)
     return where((x1 < x2) | (x1 > x2), moved, where(x1 == x2, x2, math.nan))
 
 

@@ -25,7 +25,7 @@ def _chunk(x: Tensor, axis: int, size: int) -> int:
         return _CHUNK
     sizes, tiles = list(map(integers.greatest, x._view.shape)), x.device.target.tiles
     rows, columns = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
-    # Else there would be few tasks, or each would read only short pieces of memory.
+    # Reduced whole, these would make few tasks, or tasks that read only short pieces of memory.
     is_narrow = rows < tiles.tasks and 1 < columns < tiles.tasks * tiles.across
     return size // _PARTS if is_narrow and math.prod(sizes) >= _LARGE else 0
 
@@ -58,16 +58,17 @@ def _reduce(
     axes = shapes.as_axes(name, axis, x.ndim)
     # Neighbouring axes are reduced as one, unless the inner has a run-time size.
     sizes: list[integers.Int] = []
-    merged = []
+    reduced: list[int] = []  # the axes to reduce, among `sizes`
     for at, size in enumerate(shape):
         if at in axes and at - 1 in axes and isinstance(size, int):
             sizes[-1] = sizes[-1] * size
         else:
-            merged += [len(sizes)] * (at in axes)
+            if at in axes:
+                reduced.append(len(sizes))
             sizes.append(size)
     wide = x.astype(dtype, copy=not axes).astype(dtypes.accumulator(dtype), copy=False)
     result = wide.reshape(sizes)
-    for at in reversed(merged):
+    for at in reversed(reduced):
         result = _along(op, result, at)
     kept = [
         1 if at in axes else size for at, size in enumerate(shape) if keepdims or at not in axes
@@ -83,6 +84,7 @@ def _extreme(name: str, op: Math, x: Any, axis: Any, keepdims: bool) -> Tensor:
 
 
 def total_type(x: Tensor, dtype: Any) -> DType:
+    """Of a sum or a product. Unless one is asked for, integers and bools widen to 64 bits."""
     if dtype is not None or x.dtype in dtypes.FLOATS:
         return dtypes.as_dtype(x.dtype if dtype is None else dtype)
     return dtypes.uint64 if x.dtype in dtypes.UNSIGNED else dtypes.int64

@@ -38,7 +38,7 @@ def _gradient(
     distinct: bool,
 ) -> tuple[Any, ...]:
     picked, at = g[tuple(indices)], indices[0]
-    if not add:
+    if not add:  # what was overwritten gets no gradient
         g = scatter(g.copy(), indices, creation.zeros_like(rows), False, distinct)
     if not (add or distinct):  # of the rows that went to one place, only the last counted
         numbers = manipulation.reshape(creation.arange(at.size, device=g.device), at.shape, True)
@@ -67,11 +67,12 @@ def scatter(
 
 
 def _width(target: Any, indices: list[Any]) -> int:
-    """Of a row's last axis. This and the next take tensors, or a kernel's references and tiles."""
+    """The size of a row's last axis. It takes tensors, or a kernel's references."""
     return integers.greatest(target._view.shape[-1]) if target.ndim > len(indices) else 1
 
 
 def _from_start(target: Any, indices: list[Any]) -> list[Any]:
+    """With negative indices counted from the start. It takes tensors, or a kernel's tiles."""
     return [at + (at < 0) * size for at, size in zip(indices, target.shape)]
 
 
@@ -85,7 +86,7 @@ def _grouped(target: Tensor, indices: list[Tensor], add: bool) -> _Groups:
     place = place.astype(dtypes.int32) if places < 2**31 else place  # which sorts in half the time
     order = sorting.argsort(place)
     place = place[order]
-    beside = padding.pad(place, 1, constant_values=-2)
+    beside = padding.pad(place, 1, constant_values=-2)  # to compare each with its neighbours
     if not add:  # only the last row of a group counts
         return _Groups(order, (place != beside[2:]).astype(int))
     ends = searching.searchsorted(place, place, "right")
@@ -107,6 +108,7 @@ def _rows(count: Any, target: Any, indices: list[Any]) -> Any:
 def in_order(
     target: Any, indices: list[Any], rows: Any, add: bool, distinct: bool, block: int
 ) -> None:
+    """A task takes all the rows in turn, for its own columns. Distinct rows need no order."""
     picked = indices[0].shape
     count, columns = math.prod(picked), _columns(rows.shape[len(picked) :], block)
     for number in [_rows(count, target, indices)] if distinct else lang.range(count):
@@ -118,6 +120,7 @@ def in_order(
 
 @kernel(pure=True)
 def by_destination(target: Any, indices: list[Any], rows: Any, add: bool, groups: _Groups) -> None:
+    """A task takes some destinations, and for each the rows that go there."""
     picked = indices[0].shape
     first = _rows(math.prod(picked), target, indices)
     columns, length = _columns(rows.shape[len(picked) :], _BLOCK), groups.lengths[first]

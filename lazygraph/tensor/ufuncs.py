@@ -16,6 +16,7 @@ _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, 
 
 @cache
 def _ours() -> dict[np.ufunc, Callable[..., Tensor]]:
+    """Our function for each ufunc that has a namesake among our public names."""
     names = vars(sys.modules["lazygraph"])
     pairs = ((vars(np).get(name), function) for name, function in names.items())
     return {theirs: ours for theirs, ours in pairs if isinstance(theirs, np.ufunc)}
@@ -36,6 +37,5 @@ def call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[st
     def on_host(x: Any) -> Any:
         return np.asarray(x) if isinstance(x, Tensor) else x
 
-    return getattr(ufunc, method)(
-        *map(on_host, inputs), **{k: on_host(x) for k, x in options.items()}
-    )
+    options = {name: on_host(value) for name, value in options.items()}
+    return getattr(ufunc, method)(*map(on_host, inputs), **options)

@@ -31,10 +31,8 @@ def build(config: Config) -> Decoder:
     def mlp(kind: str) -> nn.Module:
         if kind == "dense":
             return FeedForward(config)
-        shared = config.size("num_shared_experts", 1, least=0) * config.size(
-            "moe_intermediate_size"
-        )
-        return Mixture(config, shared, biased=True)
+        shared = config.size("num_shared_experts", 1, least=0)  # which make one wider network
+        return Mixture(config, shared * config.size("moe_intermediate_size"), biased=True)
 
     layers = [Block(config, norm, mixer(a), mlp(b)) for a, b in zip(kinds, sparsity)]
     return Decoder(config, norm, layers, rotary=None)

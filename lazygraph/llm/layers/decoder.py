@@ -24,16 +24,17 @@ class KeyValueCache(NamedTuple):
 
     @property
     def is_positional(self) -> bool:
-        """So it can be cut short, as no recurrent state can."""
+        """It has an entry for each position, so `History` goes back by ignoring the later ones."""
         return True
 
 
 def rms_norm(config: Config, centered: bool = False) -> Norm:
+    """What makes the model's norms, given a width."""
     return partial(nn.RMSNorm, eps=config.number("rms_norm_eps", 1e-6), centered=centered)
 
 
 def layer_types(config: Config, is_linear: Callable[[int], bool] | None = None) -> list[str]:
-    """A model that has recurrent layers says which they usually are."""
+    """FULL or LINEAR for each layer. `is_linear` decides by its number, if the config does not."""
     config.choice("use_sliding_window", False)
     config.choice("is_causal", True)
     usual = [LINEAR if is_linear and is_linear(at) else FULL for at in range(layer_count(config))]

@@ -110,7 +110,7 @@ class Plan:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page, which needs no network, of the graph, the memory plan and the source."""
-        Path(path).write_text(self._page(), encoding="utf-8")
+        Path(path).expanduser().write_text(self._page(), encoding="utf-8")
 
     def _repr_html_(self) -> str | None:
         from ...explain import page
@@ -144,7 +144,7 @@ class Plan:
 
     def run(self, order: Iterable[int] | None = None) -> None:
         """Run once, in the default order or in any other topological order of `graph`."""
-        _refuse_under_jit("run")
+        _refuse_while_tracing("run")
         order = None if order is None else self._checked(list(order))
         with lock:
             if self._is_stale():
@@ -176,7 +176,7 @@ class Plan:
         return not set(gather(self._states, planned.outputs)[0]) <= set(planned.nodes)
 
 
-def _refuse_under_jit(name: str) -> None:
+def _refuse_while_tracing(name: str) -> None:
     if tracing.trace is not None:
         raise TraceError(f"{name}: under jit the whole function is one plan; plan it without jit")
     if tracing.recording is not None:
@@ -187,6 +187,6 @@ def plan(*tensors: Tensor) -> Plan:
     """Schedule what evaluating these tensors would run, without running it."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise TypeError("plan: expected tensors")
-    _refuse_under_jit("plan")
+    _refuse_while_tracing("plan")
     with lock:
         return Plan(tensors)

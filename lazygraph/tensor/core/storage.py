@@ -20,7 +20,7 @@ class Trace:
     """What `jit` learns while it runs a function."""
 
     def __init__(self) -> None:
-        self.born: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.born: weakref.WeakSet[Storage] = weakref.WeakSet()  # made during the trace
         # Each older storage that was used, with its state and version then.
         self.initial: dict[Storage, tuple[UOp, int]] = {}
         self.captured: dict[Storage, None] = {}  # those reached other than through an argument
@@ -55,12 +55,15 @@ captured_moves = _Counter()  # While this stands still, no captured storage has 
 
 
 class Storage:
+    """Every view of a tensor shares this, and so sees the state that a write to any has made."""
+
     __slots__ = ("__weakref__", "is_captured", "serial", "state", "uses", "version")
 
     def __init__(self, state: UOp) -> None:
         state.holders += 1
         self.state = state
-        self.version = self.uses = 0  # these count writes, and reads with them
+        self.version = 0  # counts writes
+        self.uses = 0  # counts reads and writes
         self.serial = next_serial()
         self.is_captured = False
         if tracing.trace is not None:

@@ -52,6 +52,7 @@ _NAMES = {
     "expert_group_count": "num_expert_group",
     "leading_dense_block_count": "first_k_dense_replace",
 }
+# These need more than a new name, and the functions below read them.
 _WORKED_OUT = {
     "attention.causal", "attention.key_length_mla", "attention.recurrent_layers",
     "expert_gating_func", "expert_weights_norm", "expert_weights_scale", "nextn_predict_layers",
@@ -115,13 +116,13 @@ def _rotary(own: Config, config: Config, tensors: Weights) -> dict[str, Any]:
     own.choice("rope.scaling.attn_factor", 1)
     kind = own.choice("rope.scaling.type", "linear", "none", "yarn")
     factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
-    divisors = tensors.get("rope_freqs.weight")
+    stored = tensors.get("rope_freqs.weight")
+    divisors = stored.map(lambda array: array.astype(np.float32)).read() if stored else None
     return {
         "rope_parameters": {"rope_type": kind if factor and kind != "none" else "default"},
         "factor": factor,
         "rotary_dim": own.size("rope.dimension_count", head_dim(config)),
-        "frequency_divisors": divisors
-        and divisors.map(lambda array: array.astype(np.float32)).read(),
+        "frequency_divisors": divisors,
     }
 
 
