@@ -1,6 +1,7 @@
-"""The example models against their PyTorch originals, with small random weights."""
+"""The examples. Models meet their PyTorch originals, with small random weights."""
 
 import json
+import runpy
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,11 +12,12 @@ import torch
 
 import lazygraph as lg
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("examples", "benchmarks")]
-import minilm
-import resnet
-import torch_models
-import train_delta
+ROOT = Path(__file__).parents[1]
+sys.path += [str(ROOT / folder) for folder in ("examples", "benchmarks")]
+import minilm  # noqa: E402
+import resnet  # noqa: E402
+import torch_models  # noqa: E402
+import train_delta  # noqa: E402
 
 random = np.random.default_rng(0)
 
@@ -45,6 +47,24 @@ def run(tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out.splitlines()
 
     return run
+
+
+def test_a_batch_equals_its_rows_decoded_alone(device, capsys):
+    runpy.run_path(str(ROOT / "examples" / "batched_decode.py"), run_name="__main__")
+    assert "match eight single runs" in capsys.readouterr().out
+
+
+def test_packed_states_are_ordered_by_an_edge(capsys):
+    runpy.run_path(str(ROOT / "examples" / "packed_state.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "WAR" in printed and "in every order that was tried" in printed
+
+
+def test_the_ordering_property_holds_and_can_fail(monkeypatch):
+    example = runpy.run_path(str(ROOT / "examples" / "ordering_property.py"), run_name="__main__")
+    monkeypatch.setattr(example["Ring"], "replace", lambda self, at, value: value * 0 + 1)
+    with pytest.raises(AssertionError):
+        example["test_each_push_sees_the_values_before_it"].hypothesis.inner_test([(5, False)])
 
 
 def test_resnet():

@@ -1,3 +1,5 @@
+"""Mixtures of experts against a loop over the tokens in NumPy."""
+
 import numpy as np
 import pytest
 from tiny_models import error

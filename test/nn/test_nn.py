@@ -1,8 +1,6 @@
 """Layers and operators against plain float64 NumPy."""
 
-import runpy
 from itertools import pairwise
-from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -316,10 +314,3 @@ def test_random_numbers_are_seeded_and_fresh_under_jit(device):
     assert all(np.array_equal(lg.random.normal(100_000, 1, 2).numpy(), drawn) for drawn in first)
     assert abs(np.corrcoef(first) - np.eye(4)).max() < 0.02
     np.testing.assert_allclose(np.quantile(first, [0.02275, 0.5, 0.84134]), [-3, 1, 3], atol=0.04)
-
-
-@pytest.mark.usefixtures("device")
-def test_a_batch_equals_its_rows_decoded_alone():
-    runpy.run_path(
-        str(Path(__file__).parents[2] / "examples" / "batched_decode.py"), run_name="__main__"
-    )

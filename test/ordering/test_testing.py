@@ -2,10 +2,8 @@
 
 import random
 import re
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -278,12 +276,6 @@ def test_kernel_counts():
     assert_kernel_count(2, y)
     with pytest.raises(AssertionError, match="expected 1 kernels, but there are 2\n  0: <add"):
         assert_kernel_count(1, y)
-
-
-@pytest.mark.parametrize("name", ["packed_state", "ordering_property"])
-def test_example(name):
-    path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    runpy.run_path(str(path), run_name="__main__")
 
 
 def test_state_that_is_not_fresh_is_not_blamed_on_the_order():

@@ -1,3 +1,5 @@
+"""Profiles, the list of devices, threads, loading code, and shared memory."""
+
 import json
 import sys
 from itertools import pairwise
