@@ -654,3 +654,22 @@ def mark_if_any(out, count):
 def test_an_axis_counts_even_where_no_address_or_value_varies_along_it(run):
     for count, first in [(3, 5), (0, 99), (bound(3, 8), 5), (bound(0, 8), 99)]:
         assert run(mark_if_any, blank(2), count)[0].tolist() == [first, 99]
+
+
+@lg.kernel
+def products_of_kept_tiles(out, a, b):
+    rows, columns = map(lang.span, out.shape[1:])
+    for number, size in enumerate((32, 17)):
+        depth = lang.span(size)
+        left, right = a[depth, rows] + 1, b[depth, columns] + 1
+        product = lang.dot(left.astype(lg.bfloat16), right.astype(lg.bfloat16))
+        out[number, rows, columns] = product + lang.sum(left) + lang.sum(right)
+
+
+def test_a_product_on_fragments_adds_nothing_from_past_the_end_of_its_depth():
+    """The first product leaves its operands in the local memory that the second takes over."""
+    a, b = small_integers(0, (32, 25)), small_integers(1, (32, 25))
+    got, _, _ = runner("fragments")(products_of_kept_tiles, blank(2, 25, 25), a, b)
+    for product, size in zip(got, (32, 17)):
+        left, right = a[:size].T + 1, b[:size] + 1
+        assert_same(product, left @ right + left.sum() + right.sum())

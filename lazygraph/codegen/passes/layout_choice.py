@@ -7,6 +7,7 @@ axes already, so that nothing need move between the two, or else follows its own
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from ...ir.integers import divisor, round_up, stride
 from ...lang.axes import Axes, Axis, volume
@@ -90,7 +91,19 @@ class Chooser:
             known = self._following(axes, settled)
             settled.append(self._for_accesses(groups[axes]) if known is None else known)
             chosen |= dict.fromkeys(groups[axes], settled[-1])
-        return chosen
+        return chosen | {stage: self._for_stage(stage) for stage in self._too_short(chosen)}
+
+    def _too_short(self, chosen: dict[Instruction, Layout]) -> Iterator[Stage]:
+        """Operands that follow a layout which ends sooner along the depth than their fragments do.
+
+        The rest of a fragment must be zeros, and only a sweep that visits it can write those.
+        """
+        for product in self.products:
+            if product.method in (Method.MMA, Method.WARPGROUP):
+                needed = round_up(product.depth.extent, FRAGMENT)
+                for stage in (product.left, product.right):
+                    if isinstance(stage, Stage) and chosen[stage][product.depth].coverage < needed:
+                        yield stage
 
     def _following(self, axes: frozenset[Axis], settled: list[Layout]) -> Layout | None:
         """A settled layout over these axes, or else the projection of one over more."""
