@@ -108,7 +108,8 @@ class Code:
     source: str
     threads: int
     scratch: int  # bytes
-    function: str = ""  # on OpenCL, the part of the source that a persistent kernel can call
+    is_divisible: bool = False  # it would also run on a part of a work-group, as a team
+    awaits: bool = False  # it waits for the kernels ahead of it itself
 
 
 class Emitter(ABC):
@@ -279,6 +280,18 @@ class GroupEmitter(Emitter):
 
     @abstractmethod
     def barrier(self) -> None: ...
+
+    @abstractmethod
+    def first_task(self) -> Register:
+        """The number of this team's, which may be past the last."""
+
+    def compute_now(self, value: Register) -> None:
+        """A hint, that this is not to be put off until it is needed."""
+        return
+
+    @abstractmethod
+    def await_inputs(self) -> None:
+        """All the teams wait here for the kernels ahead, and so nobody waits before the call."""
 
     @abstractmethod
     def among_teams(self, count: Register) -> AbstractContextManager[Register]:

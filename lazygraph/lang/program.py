@@ -13,7 +13,7 @@ from ..ir import integers
 from ..ir.integers import Int, Variable
 from ..ir.region import Region
 from .axes import Counter
-from .instructions import Check, Instruction, Load, Parameter, Scratch, Store, flatten
+from .instructions import Check, Instruction, Load, Once, Parameter, Scratch, Store, flatten
 
 
 class Footprint(NamedTuple):
@@ -51,6 +51,14 @@ class Program:
     def scalars(self) -> tuple[Int, ...]:
         """What each variable is, in the call that was traced."""
         return tuple(variable.expr for variable in self.variables)
+
+    @property
+    def parts(self) -> tuple[list[Instruction], list[Instruction]]:
+        """What a worker runs once, and what it runs for each task."""
+        match self.body:
+            case [Once() as once, *rest]:
+                return once.body, rest
+        return [], self.body
 
     @cached_property
     def tasks(self) -> Int:

@@ -17,7 +17,6 @@ from ..codegen.opencl.nvidia import HIDDEN, NvidiaEmitter, revealed
 from ..codegen.opencl.persistent import Persistent
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
-from ..lang.instructions import Once
 from ..lang.program import Native, Program
 from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
@@ -129,7 +128,7 @@ class OpenCL(Device):
                 f"{self.target.local_bytes:,}; use smaller tiles"
             )
         launcher = self._build(code.source)
-        if any(isinstance(first, Once) for first in program.body[:1]):
+        if program.parts[0]:
             launcher.groups = 8 * self.device.max_compute_units  # each repeats the prologue
         return Kernel(program, code, launcher)
 
@@ -251,7 +250,7 @@ class OpenCL(Device):
         replay.runs += 1
         if replay.runs == _PERSIST_AFTER:
             units = self.device.max_compute_units
-            if program := chain(kernels, table, self.target.local_bytes, units):
+            if program := chain(self, kernels, table, units):
                 source, replay.appendix = program.source, program.appendix
                 replay.launcher = self._persistent.get(source, lambda: self._build(source))
         return replay

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from ..codegen.emitter import Code
+from ..codegen.lower import lower
 from ..codegen.opencl.persistent import CHUNK, Persistent, Stream, Turn, teams_for
+from ..codegen.opencl.team import TeamEmitter
 from ..ir.integers import ceil_div, greatest
+from ..lang.program import Footprint, Program
 from ..lang.work import certain_reads
-from .device import HEADER, Kernel, rows
+from .device import HEADER, Device, Kernel, rows
 
 _MIN_ROWS = 8
 _MAX_FUNCTIONS = 96  # the driver's compile time grows faster than their number
@@ -28,6 +33,11 @@ class _Row(NamedTuple):
     def moved(self) -> int:
         return sum(region.nbytes for _, region, _ in self.kernel.program.accesses)
 
+    def at(self, words: list[int]) -> Iterator[Footprint]:
+        """Its accesses, by their addresses in this table."""
+        for number, region, writes in self.kernel.program.accesses:
+            yield Footprint(number, region.shifted(words[self.record + number]), writes)
+
     @property
     def streamed(self) -> int:
         return sum(region.nbytes for _, region in certain_reads(self.kernel.program))
@@ -38,48 +48,69 @@ class _Row(NamedTuple):
 
 
 def chain(
-    kernels: Sequence[Kernel], table: np.ndarray, local_bytes: int, units: int
+    device: Device, kernels: Sequence[Kernel], table: np.ndarray, units: int
 ) -> Persistent | None:
     """None if these kernels are better launched one by one."""
-    codes = {kernel.code: None for kernel in kernels}
-    if len(kernels) < _MIN_ROWS or len(codes) > _MAX_FUNCTIONS:
-        return None
-    if not all(code.function for code in codes):  # some need a group to themselves
-        return None
     words = table.tolist()
     every = [_Row(kernel, at + HEADER) for kernel, (at, _) in zip(kernels, rows(words))]
-    if sum(row.moved for row in every) > _MAX_MEAN_BYTES * len(every):
+    if not _gains(every, units):
         return None
-    if any(teams_for(row.kernel.code) == 1 and row.tasks > units for row in every):
-        return None  # its tasks would queue up, where launched they run side by side
-
     phases: list[list[_Row]] = []
     for row in every:
         phases += [[]] * (not phases or words[row.record - 2])
         phases[-1].append(row)
-    functions, turns, counts = {code: n for n, code in enumerate(codes)}, [], [0]
+    codes = {
+        program: lower(program, device.target, TeamEmitter(), settled)
+        for program, settled in _settled(phases, words).items()
+    }
+    functions, turns, counts = {program: n for n, program in enumerate(codes)}, [], [0]
     for phase in phases:
-        given = 0
-        for row, groups in zip(phase, _share_out(phase, units)):
+        given, previous = 0, counts[max(len(counts) - 2, 0)]
+        for row, groups in zip(phase, _share_out(phase, codes, units)):
+            program = row.kernel.program
+            opens = previous if codes[program].awaits else 0
             turns.append(
-                Turn(row.record, functions[row.kernel.code], given % units, groups, counts[-1])
+                Turn(row.record, len(program.parameters), functions[program], given % units, groups, opens, counts[-1])
             )
             given += groups
         counts.append(counts[-1] + given)
-    program = Persistent(
-        list(codes), len(words), turns, list(_streams(phases, counts, words, units))
+    streams = list(_streams(phases, counts, words, units))
+    whole = Persistent(list(codes.values()), len(words), turns, streams)
+    return whole if whole.local_bytes <= device.target.local_bytes else None
+
+
+def _gains(every: list[_Row], units: int) -> bool:
+    codes = {row.kernel.code for row in every}
+    return (
+        len(every) >= _MIN_ROWS
+        and len(codes) <= _MAX_FUNCTIONS
+        and all(code.is_divisible for code in codes)
+        and sum(row.moved for row in every) <= _MAX_MEAN_BYTES * len(every)
+        # Otherwise a row's tasks would queue up, where launched they run side by side.
+        and all(teams_for(row.kernel.code) > 1 or row.tasks <= units for row in every)
     )
-    return program if program.local_bytes <= local_bytes else None
 
 
-def _share_out(phase: list[_Row], units: int) -> list[int]:
+def _settled(phases: list[list[_Row]], words: list[int]) -> dict[Program, set[int]]:
+    """Each program's parameters that the phase before it never writes, wherever it is called."""
+    settled: dict[Program, set[int]] = {}
+    for before, phase in pairwise([[], *phases]):
+        written = [region for row in before for _, region, writes in row.at(words) if writes]
+        for row in phase:
+            program = row.kernel.program
+            numbers = settled.setdefault(program, set(range(len(program.parameters))))
+            numbers -= {n for n, region, _ in row.at(words) if any(map(region.overlaps, written))}
+    return settled
+
+
+def _share_out(phase: list[_Row], codes: dict[Program, Code], units: int) -> list[int]:
     """How many groups each row gets. The next always goes to the row that would finish last."""
     shares, sizes = [1] * len(phase), [(row.tasks, row.streamed) for row in phase]
 
     def wanting(at: int) -> tuple[float, int]:
-        (tasks, streamed), code = sizes[at], phase[at].kernel.code
+        (tasks, streamed), code = sizes[at], codes[phase[at].kernel.program]
         rounds = ceil_div(tasks, shares[at] * teams_for(code))
-        latency = _LATENCY_BYTES + len(code.function)  # a long function is slow to run through
+        latency = _LATENCY_BYTES + len(code.source)  # a long function is slow to run through
         return -(rounds * latency + streamed / shares[at]), at
 
     waiting = sorted(wanting(at) for at, row in enumerate(phase) if row.tasks > 1)

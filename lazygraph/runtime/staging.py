@@ -17,6 +17,7 @@ from .device import Later
 T = TypeVar("T")
 SLOT_BYTES = 256 << 10
 _SLOTS = 64
+_INLINE_BYTES = 32 << 10  # unless pinned, these go among the commands, and hold up no kernel
 
 
 class _Copy(Later[T]):
@@ -43,14 +44,15 @@ class Staging:
         self._copies: dict[int, _Copy[Any]] = {}  # the last in each slot
         self._slot = 0
 
-    def _take(self, nbytes: int) -> np.ndarray:
+    def _take(self, nbytes: int, pinned: bool = True) -> np.ndarray:
         self._slot = (self._slot + 1) % _SLOTS
         if self._slot in self._copies:
             self._copies[self._slot].result()
-        return self._slots[self._slot, :nbytes] if nbytes <= SLOT_BYTES else np.empty(nbytes, "u1")
+        fits = pinned and nbytes <= SLOT_BYTES
+        return self._slots[self._slot, :nbytes] if fits else np.empty(nbytes, np.uint8)
 
     def write(self, queue: Any, memory: Any, offset: int, data: np.ndarray) -> None:
-        staged = self._take(data.nbytes)
+        staged = self._take(data.nbytes, pinned=data.nbytes > _INLINE_BYTES)
         staged.view(data.dtype).reshape(data.shape)[...] = data
         event = cl.enqueue_copy(queue, memory, staged, dst_offset=offset, is_blocking=False)
         self._copies[self._slot] = _Copy(event, staged, len)

@@ -1,7 +1,7 @@
 """Machine instructions as portable OpenCL C. A register is a tuple of scalar expressions.
 
 A kernel is a function of its tasks, its threads, the slabs, the argument record, local scratch
-memory and the error word. `wrappers` makes something launchable of one such function, or of many.
+memory and the error word. `wrappers` makes something launchable of it.
 """
 
 from __future__ import annotations
@@ -44,6 +44,7 @@ def c_type(dtype: DType) -> str:
 
 class OpenCLEmitter(GroupEmitter):
     index_type = int32
+    common_scratch = "scratch"
     emulation_bytes = 256 * 8 * 4
 
     def __init__(self, is_gpu: bool) -> None:
@@ -137,7 +138,7 @@ class OpenCLEmitter(GroupEmitter):
         if space is Space.PRIVATE:
             self.entry.append(f"  {c_type(dtype)} {name}[{count}];")
             return Array(name, space)
-        base = "COMMON" if space is Space.COMMON else "scratch"
+        base = self.common_scratch if space is Space.COMMON else "scratch"
         self.entry.append(
             f"  local uchar *{name} = {base} + {self.reserve(count * dtype.itemsize)};"
         )
@@ -232,7 +233,7 @@ class OpenCLEmitter(GroupEmitter):
         self.line("}")
 
     @contextmanager
-    def _counting(self, start: str, count: Register, step: str) -> Iterator[Register]:
+    def counting(self, start: str, count: Register, step: str) -> Iterator[Register]:
         name, kind = f"i{next(self.numbers)}", c_type(count.dtype)
         with self._block(
             f"for ({kind} {name} = {start}; {name} < {count.code[0]}; {name} += {step})"
@@ -240,12 +241,12 @@ class OpenCLEmitter(GroupEmitter):
             yield Register(self, (name,), count.dtype, 1)
 
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
-        return self._counting("first", count, "step")
+        return self.counting("first", count, "step")
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
         if unroll and self.is_gpu:  # only then can private arrays be registers
             self.line("#pragma unroll")
-        return self._counting("0", count, "1")
+        return self.counting("0", count, "1")
 
     def when(self, condition: Register) -> AbstractContextManager[None]:
         return self._block(f"if ({condition.code[0]})")
@@ -258,11 +259,12 @@ class OpenCLEmitter(GroupEmitter):
         thread = "int thread" if self.is_gpu else "volatile int thread"
         header = [
             f"// {name}",
-            f"KERNEL(int first, int step, int team, {thread}, SLABS, RECORD const long *record,",
+            f"KERNEL(int first, int step, {thread}, SLABS, global const long *record,",
             "       local uchar *scratch, global int *error) {",
         ]
         function = "\n".join([*self._functions, *header, *self.entry, *self.lines, "}"])
-        return Code(launched(function, threads, self.scratch), threads, self.scratch, function)
+        source = launched(function, threads, self.scratch)
+        return Code(source, threads, self.scratch, is_divisible=True)
 
     # Groups. What a warp does in one instruction goes through local memory here, slowly, so that
     # the layouts made for those instructions can be checked on any device.
@@ -273,13 +275,16 @@ class OpenCLEmitter(GroupEmitter):
     def barrier(self) -> None:
         self.line("barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);")
 
+    def first_task(self) -> Register:
+        return Register(self, ("first",), int32, 1)
+
+    def await_inputs(self) -> None:
+        """A launch has waited already."""
+
     @contextmanager
     def among_teams(self, count: Register) -> Iterator[Register]:
-        with self._counting("team", count, "TEAMS") as trip:
+        with self.loop(count) as trip:  # a launched group is a single team
             yield trip
-        self._teams_meet()
-
-    def _teams_meet(self) -> None:
         self.barrier()
 
     def _publish(self, words: list[Register]) -> None:

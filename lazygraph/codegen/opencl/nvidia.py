@@ -16,12 +16,11 @@ from .emitter import OpenCLEmitter
 
 # A build from source refuses Hopper's own instructions, so they pass through it as comments.
 HIDDEN = "// sm_90a: "
-_THREE_GROUPS = ".minnctapersm 3"
 _CONSTRAINTS = {uint16: "h", uint32: "r", float32: "f"}
 _HALVES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 
 
-def _operand(value: Register) -> str:
+def operand(value: Register) -> str:
     return f'"{_CONSTRAINTS[value.dtype]}"({value.code[0]})'
 
 
@@ -36,11 +35,16 @@ def _updated(totals: Totals) -> list[str]:
     return [f'"+f"({totals.array.name}[{pair + n}])' for pair in pairs for n in (0, 1)]
 
 
+def hidden(text: str) -> str:
+    """A statement of OpenCL C, for an instruction or a directive that `revealed` will bring out."""
+    return f'__asm__ volatile("{HIDDEN}{text}");'
+
+
 def revealed(ptx: bytes) -> bytes:
     """A built program's text, with its hidden instructions put to use."""
     text = re.sub(r"\.target sm_90\b", ".target sm_90a", ptx.decode()).replace(HIDDEN, "")
-    if _THREE_GROUPS in text:  # which belongs in the kernel's header
-        text = re.sub(r"\.reqntid.*", rf"\g<0>\n{_THREE_GROUPS}", text.replace(_THREE_GROUPS, ""))
+    if groups := re.search(r"\.minnctapersm \d+", text):  # which belongs in the kernel's header
+        text = re.sub(r"\.reqntid.*", rf"\g<0>\n{groups[0]}", text.replace(groups[0], ""))
     return text.encode()
 
 
@@ -52,11 +56,11 @@ class NvidiaEmitter(OpenCLEmitter):
         self._widest = 0  # of the warpgroup's products, in columns
         self._has_loop = False
 
-    def _asm(
+    def asm(
         self, text: str, outputs: Sequence[DType], inputs: Sequence[str], memory: bool = False
     ) -> list[Register]:
         results = [Register(self, (self.fresh(dtype),), dtype, 1) for dtype in outputs]
-        written = ", ".join(_operand(result).replace('"', '"=', 1) for result in results)
+        written = ", ".join(operand(result).replace('"', '"=', 1) for result in results)
         clobbers = ' : "memory"' if memory else ""
         volatile = "" if text.startswith(("cvt", "max", "min", "ex2", "dp4a")) else " volatile"
         self.line(f'__asm__{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
@@ -65,8 +69,8 @@ class NvidiaEmitter(OpenCLEmitter):
     def _each_lane(self, text: str, result: DType, *values: Register) -> Register:
         width = max(value.width for value in values)
         lanes = [
-            self._asm(
-                text, [result], [_operand(self.part(self.splat(v, width), n, 1)) for v in values]
+            self.asm(
+                text, [result], [operand(self.part(self.splat(v, width), n, 1)) for v in values]
             )
             for n in range(width)
         ]
@@ -113,18 +117,11 @@ class NvidiaEmitter(OpenCLEmitter):
             return super().finish(name, threads)
         if threads == WARPGROUP * WARP and self._widest <= 128 and not self._has_loop:
             # With no trips to load ahead of, only other groups can fill its waits.
-            self.line(f'__asm__ volatile("{HIDDEN}{_THREE_GROUPS}");')
-        return replace(super().finish(name, threads), function="")  # it needs a group to itself
+            self.line(hidden(".minnctapersm 3"))
+        return replace(super().finish(name, threads), is_divisible=False)
 
     def release_to_warpgroups(self) -> None:
-        self._asm("fence.proxy.async.shared::cta", [], [], memory=True)
-
-    def barrier(self) -> None:
-        """Only this team's threads, so that several teams can share a work-group."""
-        self._asm("bar.sync %0, %1", [], ['"r"(team + 1)', '"n"(THREADS)'], memory=True)
-
-    def _teams_meet(self) -> None:
-        self._asm("bar.sync 15, %0", [], ['"n"(TEAMS * THREADS)'], memory=True)
+        self.asm("fence.proxy.async.shared::cta", [], [], memory=True)
 
     def shuffle(self, value: Register, partner: int) -> Register:
         text = f"shfl.sync.bfly.b32 %0, %1, {partner}, 31, -1"
@@ -134,7 +131,7 @@ class NvidiaEmitter(OpenCLEmitter):
         text = (
             f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4]"
         )
-        return self._asm(text, [uint32] * 4, [self._local(row)], memory=True)
+        return self.asm(text, [uint32] * 4, [self._local(row)], memory=True)
 
     def mma(
         self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
@@ -142,7 +139,7 @@ class NvidiaEmitter(OpenCLEmitter):
         kinds = f"f32.{_HALVES[dtype]}.{_HALVES[dtype]}.f32"
         operands = ", ".join([_list(0, 4), _list(4, 4), _list(8, 2), _list(10, 4)])
         text = f"mma.sync.aligned.m16n8k16.row.col.{kinds} {operands}"
-        return self._asm(text, [float32] * 4, [_operand(value) for value in a + b + c])
+        return self.asm(text, [float32] * 4, [operand(value) for value in a + b + c])
 
     def _descriptor(self, part: Slice) -> str:
         """Its address, the steps between panels and between eights of rows, and the swizzle."""
@@ -180,7 +177,7 @@ class NvidiaEmitter(OpenCLEmitter):
         self._wgmma(["fence.sync.aligned", *steps, "commit_group.sync.aligned"], held, inputs)
 
     def await_products(self, pending: int, *finished: Totals) -> None:
-        held = [operand for totals in finished for operand in _updated(totals)]
+        held = [each for totals in finished for each in _updated(totals)]
         self._wgmma([f"wait_group.sync.aligned {pending}"], held, [])
 
     def copy_async(self, target: Access, source: Access) -> None:
@@ -189,10 +186,10 @@ class NvidiaEmitter(OpenCLEmitter):
         size = " + ".join(f"({test} ? {nbytes // len(valid)} : 0)" for test in valid)
         inputs = [self._local(target), f'"l"({self.address(source)})', f'"r"({size})']
         text = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global [%0], [%1], {nbytes}, %2"
-        self._asm(text, [], inputs, memory=True)
+        self.asm(text, [], inputs, memory=True)
 
     def commit_copies(self) -> None:
-        self._asm("cp.async.commit_group", [], [], memory=True)
+        self.asm("cp.async.commit_group", [], [], memory=True)
 
     def await_copies(self, pending: int) -> None:
-        self._asm(f"cp.async.wait_group {pending}", [], [], memory=True)
+        self.asm(f"cp.async.wait_group {pending}", [], [], memory=True)

@@ -30,12 +30,8 @@ def launched(function: str, threads: int, scratch: int) -> str:
     """One row, which the launch's global offset points to."""
     choice = "".join(f"slab == {n} ? {name} : " for n, name in enumerate(SLAB_NAMES))
     return f"""#pragma OPENCL FP_CONTRACT OFF
-#define THREADS {threads}
-#define TEAMS 1
-#define COMMON scratch
 #define SLABS {_SLAB_PARAMETERS}
 #define PASS_SLABS {", ".join(SLAB_NAMES)}
-#define RECORD global
 #define KERNEL {INLINE} run
 static inline global uchar *locate(SLABS, long address) {{
   int slab = address >> {SLAB_SHIFT};
@@ -45,14 +41,14 @@ static inline global uchar *locate(SLABS, long address) {{
 {entry(threads)} {{
   local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
-  run(get_group_id(0), get_num_groups(0), 0, get_local_id(0), PASS_SLABS, table + at,
+  run(get_group_id(0), get_num_groups(0), get_local_id(0), PASS_SLABS, table + at,
       (local uchar *)scratch, (global int *)(table + at - 4));
 }}
 """
 
 
 def handwritten(program: Native) -> Code:
-    """It takes a whole group to be its own, so it offers no function to a persistent kernel."""
+    """It takes a whole group to be its own, so it cannot be part of a persistent kernel."""
     passed = ["task"]
     for word, (parameter,) in enumerate(program.arguments, len(program.parameters)):
         pointer = f"(global void *)(locate(PASS_SLABS, record[{parameter}]) + record[{word}])"
@@ -62,7 +58,7 @@ def handwritten(program: Native) -> Code:
     function = f"""#line 1 "{program.name}"
 {program.source}
 #line 1 "the call of body"
-KERNEL(int first, int step, int team, int thread, SLABS, RECORD const long *record,
+KERNEL(int first, int step, int thread, SLABS, global const long *record,
        local uchar *scratch, global int *error) {{
   for (long task = first; task < record[{count}]; task += step) {{
     body({", ".join(passed)});

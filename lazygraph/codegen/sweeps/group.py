@@ -45,7 +45,7 @@ from .sweeper import Sweeper
 class GroupLowering(Lowering):
     def __init__(self, program: Program, sweeper: Sweeper) -> None:
         super().__init__(program, sweeper)
-        self.barriers = Barriers(self._barrier)
+        self.barriers = Barriers(self.barrier)
         self.contested = self._contested_parameters()
         self.finished = last_uses(program, self.sweeps)
         self.pipeline: Pipeline | None = None  # of the innermost loop that is open
@@ -157,7 +157,7 @@ class GroupLowering(Lowering):
             + [store.parameter for store in stores if store.parameter in self.contested],
         )
 
-    def _barrier(self) -> None:
+    def barrier(self) -> None:
         if self.layouts.swizzled:
             self.sweeper.group.release_to_warpgroups()
         self.sweeper.group.barrier()

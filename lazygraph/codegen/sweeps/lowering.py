@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from ...ir import integers
 from ...ir.scalar import Math
-from ...lang.instructions import Assign, Cell, Check, Instruction, Once, Store, Value, When
+from ...lang.instructions import Assign, Cell, Check, Instruction, Store, Value, When
 from ...lang.program import Program
 from ...lang.work import grows_with
 from ..emitter import Register
@@ -45,16 +45,15 @@ class Lowering(ABC):
         return nullcontext()
 
     def run(self) -> None:
-        body = self.program.body
-        if body and isinstance(body[0], Once):
-            self.once(body[0].body)
-            body = body[1:]
+        prologue, body = self.program.parts
+        if prologue:
+            self.once(prologue)
         tasks = self.emitter.tasks(self.sweeper.index(self.program.tasks))
         with tasks as number, self.nested(repeats=True):
-            self._locate_task(number)
+            self.locate_task(number)
             self.block(body)
 
-    def _locate_task(self, number: Register) -> None:
+    def locate_task(self, number: Register) -> None:
         """Take a task's number apart, into the counters of the grid."""
         sweeper, program = self.sweeper, self.program
         task = sweeper.name(number, integers.greatest(program.tasks))

@@ -1,0 +1,66 @@
+"""A kernel as a function for one *team* of a persistent kernel's threads.
+
+A team does what a work-group of the launched kernel would, so the bits are the same. The names in
+capitals are macros, which `persistent` defines for each function once it knows how many teams fit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ...ir.dtypes import int64
+from ..emitter import Array, Code, Register, Space
+from .nvidia import NvidiaEmitter, operand
+
+_TEAMS_BARRIER = 15  # each team has one of its own too, numbered from 1
+
+
+class TeamEmitter(NvidiaEmitter):
+    common_scratch = "(scratch - team * SCRATCH)"
+
+    def __init__(self) -> None:
+        super().__init__(is_gpu=True)
+        self._awaits = False
+
+    # The record is in local memory. Reading it at each use is cheap, and registers are scarce.
+
+    def pointer(self, word: int) -> Array:
+        return Array(f"((global uchar *)record[{word}])", Space.GLOBAL)
+
+    def argument(self, word: int) -> Register:
+        return Register(self, (f"record[{word}]",), int64, 1)
+
+    @contextmanager
+    def tasks(self, count: Register) -> Iterator[Register]:
+        with super().tasks(count) as number:
+            # Hide that this never changes, or all that follows from it is held across the loop.
+            self.line('__asm__ volatile("" : "+r"(thread));')
+            yield number
+
+    def barrier(self) -> None:
+        self.asm("bar.sync %0, %1", [], ['"r"(team + 1)', '"n"(THREADS)'], memory=True)
+
+    @contextmanager
+    def among_teams(self, count: Register) -> Iterator[Register]:
+        with self.counting("team", count, "TEAMS") as trip:
+            yield trip
+        self.asm(f"bar.sync {_TEAMS_BARRIER}, %0", [], ['"n"(TEAMS * THREADS)'], memory=True)
+
+    def await_inputs(self) -> None:
+        self._awaits = True
+        self.line("meet_keeper();")
+
+    def compute_now(self, value: Register) -> None:
+        """The assembler moves arithmetic down to its first use, so here is one that never runs."""
+        text = "{ .reg .pred p; setp.lt.s32 p, %0, 0; @p st.volatile.shared.b32 [%0], %1; }"
+        self.line(f'__asm__ volatile("{text}" :: "r"(step), {operand(value)});')
+
+    def finish(self, name: str, threads: int) -> Code:
+        header = [
+            f"// {name}",
+            "KERNEL(int first, int step, int team, int thread, local const long *record,",
+            "       local uchar *scratch, global int *error) {",
+        ]
+        function = "\n".join([*header, *self.entry, *self.lines, "}"])
+        return Code(function, threads, self.scratch, awaits=self._awaits)
