@@ -108,6 +108,7 @@ class Code:
     source: str
     threads: int
     scratch: int  # bytes
+    common: int = 0  # bytes of scratch that all the teams of a work-group share
     is_divisible: bool = False  # it would also run on a part of a work-group, as a team
     awaits: bool = False  # it waits for the kernels ahead of it itself
 

@@ -17,7 +17,9 @@ from .sweeps.lone import LoneLowering
 from .sweeps.sweeper import Sweeper
 
 
-def lower(program: Program, target: Target, emitter: Emitter, settled: Collection[int] = ()) -> Code:
+def lower(
+    program: Program, target: Target, emitter: Emitter, settled: Collection[int] = ()
+) -> Code:
     """`settled` are the parameters that may be read before earlier kernels have finished."""
     program = choose_products(program, target)
     sweeps = place(program)

@@ -65,6 +65,7 @@ class Tiles:
     frames: FrameTiles | None = None  # in halves, if they are not a product's
     delta_chunk: ChunkTile = ChunkTile(0, 0)  # with no tokens, it is the plain recurrence
     across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
+    teams: int = 1  # that share a prologue, in a work-group of a persistent kernel
     scan: int = 256  # elements that a task's running total takes at once
     sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
@@ -122,6 +123,7 @@ HOPPER_TILES = replace(
     attention_wide=AttentionTile(128, 64),
     attention_narrow=AttentionTile(64, 32),
     delta_chunk=ChunkTile(64, 64),
+    teams=4,
     frames=FrameTiles(rows=128, tokens=32, state_columns=32, depth=128, outputs=64, columns=128),
 )
 

@@ -63,20 +63,34 @@ def chain(
         program: lower(program, device.target, TeamEmitter(), settled)
         for program, settled in _settled(phases, words).items()
     }
+    turns, counts = _turns(phases, codes, units)
+    streams = list(_streams(phases, counts, words, units))
+    whole = Persistent(list(codes.values()), len(words), turns, streams)
+    return whole if whole.local_bytes <= device.target.local_bytes else None
+
+
+def _turns(
+    phases: list[list[_Row]], codes: dict[Program, Code], units: int
+) -> tuple[list[Turn], list[int]]:
+    """One for each row; and the counter's value at the start of each phase, and at the end."""
     functions, turns, counts = {program: n for n, program in enumerate(codes)}, [], [0]
     for phase in phases:
         given, previous = 0, counts[max(len(counts) - 2, 0)]
         for row, groups in zip(phase, _share_out(phase, codes, units)):
             program = row.kernel.program
-            opens = previous if codes[program].awaits else 0
-            turns.append(
-                Turn(row.record, len(program.parameters), functions[program], given % units, groups, opens, counts[-1])
+            turn = Turn(
+                row.record,
+                pointers=len(program.parameters),
+                function=functions[program],
+                first_group=given % units,
+                groups=groups,
+                opens=previous if codes[program].awaits else 0,
+                needed=counts[-1],
             )
+            turns.append(turn)
             given += groups
         counts.append(counts[-1] + given)
-    streams = list(_streams(phases, counts, words, units))
-    whole = Persistent(list(codes.values()), len(words), turns, streams)
-    return whole if whole.local_bytes <= device.target.local_bytes else None
+    return turns, counts
 
 
 def _gains(every: list[_Row], units: int) -> bool:

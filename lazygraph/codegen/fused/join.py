@@ -15,14 +15,12 @@ from ...ir.integers import Variable
 from ...lang.axes import Counter
 from ...lang.builder import building
 from ...lang.instructions import (
-    Dot,
     Instruction,
     Load,
     Loop,
     Once,
     Parameter,
     Scratch,
-    flatten,
 )
 from ...lang.printer import describe
 from ...lang.program import Program
@@ -86,9 +84,8 @@ def with_prologue(
     consumer: Program, passed: int, formula: Formula, nbytes: int, target: Target
 ) -> Joined:
     """Each worker first computes the whole result, into memory of its own."""
-    kinds = {type(instruction) for instruction in flatten(consumer.body)}
-    if target.threads > 1 and formula.folds and Dot not in kinds:  # then teams can share its tasks
-        target = replace(target, tiles=replace(target.tiles, map=target.threads))
+    if target.threads > 1:
+        target = replace(target, tiles=replace(target.tiles, tasks=target.tiles.teams))
     producer = tile_program(formula, target)
     join = _Join(consumer, [passed], producer)
     earlier = consumer.body[0].body if isinstance(consumer.body[0], Once) else []

@@ -251,9 +251,10 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
         # All of a task's loads are in flight at once, so the fewer tasks the less waiting.
         height = _floor_power_of_two(tiles.matvec // sum(lengths))
         least = max(1, tiles.fold // sum(lengths))
-        while height > least and _count(_spend(rows, height)) < tiles.tasks:
-            height //= 2
     else:
         work = max(*lengths, min(math.prod(greatest(size) for _, size in columns), tiles.fold))
         height = _floor_power_of_two(tiles.fold // work)  # each pass finds its rows in the cache
+        least = height if target.threads == 1 else max(1, target.threads * target.vector // work)
+    while height > least and _count(_spend(rows, height)) < tiles.tasks:
+        height //= 2
     return Division(_spend(rows, height), loops, depth=tiles.fold)

@@ -44,7 +44,6 @@ def c_type(dtype: DType) -> str:
 
 class OpenCLEmitter(GroupEmitter):
     index_type = int32
-    common_scratch = "scratch"
     emulation_bytes = 256 * 8 * 4
 
     def __init__(self, is_gpu: bool) -> None:
@@ -138,10 +137,8 @@ class OpenCLEmitter(GroupEmitter):
         if space is Space.PRIVATE:
             self.entry.append(f"  {c_type(dtype)} {name}[{count}];")
             return Array(name, space)
-        base = self.common_scratch if space is Space.COMMON else "scratch"
-        self.entry.append(
-            f"  local uchar *{name} = {base} + {self.reserve(count * dtype.itemsize)};"
-        )
+        offset = self.reserve(count * dtype.itemsize)
+        self.entry.append(f"  local uchar *{name} = scratch + {offset};")
         return Array(name, Space.LOCAL)
 
     def address(self, access: Access) -> str:

@@ -34,6 +34,7 @@ _KEEPER, _FETCHER = WORKERS, WORKERS + WARP  # their first threads
 _WORKER_REGISTERS, _HELPER_REGISTERS = 112, 32
 _CHUNK_CYCLES = 190  # all groups together then ask for about 90% of the memory's bandwidth
 _TEAMS_SCRATCH = 64 << 10  # of all the teams; more would come out of the L1 cache
+_NO_TASK = 1 << 30
 _MAX_SPINS = 1 << 25  # some ten seconds
 
 
@@ -65,6 +66,7 @@ def _structure(kind: type[Turn | Stream]) -> str:
 
 
 def teams_for(code: Code) -> int:
+    """How many take tasks. All of them share a prologue."""
     return max(1, min(WORKERS // code.threads, _TEAMS_SCRATCH // max(code.scratch, 1)))
 
 
@@ -87,7 +89,8 @@ static inline void meet_keeper(void) {{
 static inline void admit_workers(global long *counter, int needed, volatile local int *progress) {{
   if (get_local_id(0) == {_KEEPER})
     for (int seen = *progress, spins = 0; seen < needed; spins++) {{
-      __asm__ volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+      __asm__ volatile("ld.acquire.gpu.global.s32 %0, [%1];"
+                       : "=r"(seen) : "l"(counter) : "memory");
       *progress = seen;
       if (spins == {_MAX_SPINS}) __asm__ volatile("trap;");
     }}
@@ -122,28 +125,27 @@ class Persistent:
 
     @property
     def _scratch(self) -> int:
-        return max(16, *(teams_for(code) * code.scratch for code in self.codes))
+        return max(16, *(code.common + teams_for(code) * code.scratch for code in self.codes))
 
     def _function(self, number: int, code: Code) -> str:
         macros = {
             "KERNEL": f"{INLINE} run{number}",
             "THREADS": code.threads,
-            "TEAMS": teams_for(code),
-            "SCRATCH": code.scratch,
+            "TEAMS": WORKERS // code.threads,
         }
         defined = (f"#define {name} {value}" for name, value in macros.items())
         return "\n".join([*defined, code.source, *(f"#undef {name}" for name in macros)])
 
     def _case(self, number: int, code: Code) -> str:
-        """Every worker meets the keeper once, in the function if that is where it waits."""
+        """Every worker meets the keeper once: in the function, if that is where it waits."""
         teams = teams_for(code)
         return f"""
       case {number}: {{
         int team = uniform(id / {code.threads});
-        if ({int(not code.awaits)} || team >= {teams}) meet_keeper();
-        if (team < {teams})
-          run{number}(team * turn.groups + rank, {teams} * turn.groups, team, id % {code.threads},
-               rows + turn.record, scratch + team * {code.scratch}, error);
+        int first = team < {teams} ? team * turn.groups + rank : {_NO_TASK};
+        {"" if code.awaits else "meet_keeper();"}
+        run{number}(first, {teams} * turn.groups, team, id % {code.threads}, rows + turn.record,
+             scratch, scratch + {code.common} + team * {code.scratch}, error);
         break;
       }}"""
 

@@ -1,7 +1,7 @@
 """A kernel as a function for one *team* of a persistent kernel's threads.
 
 A team does what a work-group of the launched kernel would, so the bits are the same. The names in
-capitals are macros, which `persistent` defines for each function once it knows how many teams fit.
+capitals are macros, which `persistent` defines for each function.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...ir.dtypes import int64
+from ...ir.dtypes import DType, int64
+from ...ir.integers import round_up
+from ...lang.target import HOPPER_TILES
 from ..emitter import Array, Code, Register, Space
 from .nvidia import NvidiaEmitter, operand
 
@@ -17,11 +19,19 @@ _TEAMS_BARRIER = 15  # each team has one of its own too, numbered from 1
 
 
 class TeamEmitter(NvidiaEmitter):
-    common_scratch = "(scratch - team * SCRATCH)"
-
     def __init__(self) -> None:
         super().__init__(is_gpu=True)
-        self._awaits = False
+        self._awaits = self._is_in_prologue = False
+        self._common = 0  # bytes
+
+    def allocate(self, space: Space, dtype: DType, count: int) -> Array:
+        """What a prologue needs is in common memory, since some teams have none of their own."""
+        if space is Space.PRIVATE or (space is Space.LOCAL and not self._is_in_prologue):
+            return super().allocate(space, dtype, count)
+        nbytes, is_own = round_up(count * dtype.itemsize, 128), space is Space.LOCAL
+        array = Array(f"(common + {self._common} + team * {nbytes * is_own})", Space.LOCAL)
+        self._common += nbytes * (HOPPER_TILES.teams if is_own else 1)
+        return array
 
     # The record is in local memory. Reading it at each use is cheap, and registers are scarce.
 
@@ -43,8 +53,10 @@ class TeamEmitter(NvidiaEmitter):
 
     @contextmanager
     def among_teams(self, count: Register) -> Iterator[Register]:
+        self._is_in_prologue = True
         with self.counting("team", count, "TEAMS") as trip:
             yield trip
+        self._is_in_prologue = False
         self.asm(f"bar.sync {_TEAMS_BARRIER}, %0", [], ['"n"(TEAMS * THREADS)'], memory=True)
 
     def await_inputs(self) -> None:
@@ -60,7 +72,7 @@ class TeamEmitter(NvidiaEmitter):
         header = [
             f"// {name}",
             "KERNEL(int first, int step, int team, int thread, local const long *record,",
-            "       local uchar *scratch, global int *error) {",
+            "       local uchar *common, local uchar *scratch, global int *error) {",
         ]
         function = "\n".join([*header, *self.entry, *self.lines, "}"])
-        return Code(function, threads, self.scratch, awaits=self._awaits)
+        return Code(function, threads, self.scratch, common=self._common, awaits=self._awaits)
