@@ -286,10 +286,6 @@ class GroupEmitter(Emitter):
     def first_task(self) -> Register:
         """The number of this team's, which may be past the last."""
 
-    def compute_now(self, value: Register) -> None:
-        """A hint, that this is not to be put off until it is needed."""
-        return
-
     @abstractmethod
     def await_inputs(self) -> None:
         """All the teams wait here for the kernels ahead, and so nobody waits before the call."""

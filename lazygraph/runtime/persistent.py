@@ -22,7 +22,7 @@ _MIN_ROWS = 8
 _MAX_FUNCTIONS = 96  # the driver's compile time grows faster than their number
 _MAX_MEAN_BYTES = 32 << 20  # a kernel that moves more than this takes longer than its launch
 _LATENCY_BYTES = 16 << 10  # a group could move this much in the least time that a task takes
-_AHEAD_BYTES = 20 << 20  # that the L2 cache keeps, of data that is yet to be read
+_AHEAD_BYTES = 26 << 20  # that the L2 cache keeps, of data that is yet to be read
 
 
 class _Row(NamedTuple):

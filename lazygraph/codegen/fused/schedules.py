@@ -13,6 +13,7 @@ from itertools import permutations
 from ...ir import dtypes, integers
 from ...ir.integers import Int, Variable, ceil_div, greatest, leaves, round_up, stride
 from ...lang.target import Target
+from ..passes.spread import WARP
 from .formula import Decode, Fold, Formula, Read
 
 Domain = tuple[tuple[Variable, Int], ...]
@@ -144,6 +145,10 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if columns and in_bytes and target.threads > 1:
         depth = min(greatest(products[0].index), target.tiles.fold)
         width = max(2, _floor_power_of_two(2 * target.tiles.matvec // (depth * len(products))))
+        # While tasks are few they are narrowed, as far as one column for each warp.
+        wanted = (columns[0].greatest + 1) // target.tiles.tasks
+        while width > max(wanted, target.threads // WARP):
+            width //= 2
         tasks = [(v, size, width if v in columns else 1) for v, size in reversed(formula.domain)]
         return Division(tasks, depth=target.tiles.fold, uses_dot=True, has_rows=False)
     if not columns or not (rows or (packed and target.panel > 1)):

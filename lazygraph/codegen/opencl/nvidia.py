@@ -20,7 +20,7 @@ _CONSTRAINTS = {uint16: "h", uint32: "r", float32: "f"}
 _HALVES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 
 
-def operand(value: Register) -> str:
+def _operand(value: Register) -> str:
     return f'"{_CONSTRAINTS[value.dtype]}"({value.code[0]})'
 
 
@@ -60,7 +60,7 @@ class NvidiaEmitter(OpenCLEmitter):
         self, text: str, outputs: Sequence[DType], inputs: Sequence[str], memory: bool = False
     ) -> list[Register]:
         results = [Register(self, (self.fresh(dtype),), dtype, 1) for dtype in outputs]
-        written = ", ".join(operand(result).replace('"', '"=', 1) for result in results)
+        written = ", ".join(_operand(result).replace('"', '"=', 1) for result in results)
         clobbers = ' : "memory"' if memory else ""
         volatile = "" if text.startswith(("cvt", "max", "min", "ex2", "dp4a")) else " volatile"
         self.line(f'__asm__{volatile}("{text};" : {written} : {", ".join(inputs)}{clobbers});')
@@ -70,7 +70,7 @@ class NvidiaEmitter(OpenCLEmitter):
         width = max(value.width for value in values)
         lanes = [
             self.asm(
-                text, [result], [operand(self.part(self.splat(v, width), n, 1)) for v in values]
+                text, [result], [_operand(self.part(self.splat(v, width), n, 1)) for v in values]
             )
             for n in range(width)
         ]
@@ -139,7 +139,7 @@ class NvidiaEmitter(OpenCLEmitter):
         kinds = f"f32.{_HALVES[dtype]}.{_HALVES[dtype]}.f32"
         operands = ", ".join([_list(0, 4), _list(4, 4), _list(8, 2), _list(10, 4)])
         text = f"mma.sync.aligned.m16n8k16.row.col.{kinds} {operands}"
-        return self.asm(text, [float32] * 4, [operand(value) for value in a + b + c])
+        return self.asm(text, [float32] * 4, [_operand(value) for value in a + b + c])
 
     def _descriptor(self, part: Slice) -> str:
         """Its address, the steps between panels and between eights of rows, and the swizzle."""

@@ -82,6 +82,12 @@ static inline int uniform(int value) {{
   __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
   return value;
 }}
+// The compiler takes this for arithmetic, so it does not read the word again after each barrier.
+static inline long word_of(uint record, int number) {{
+  long word;
+  __asm__("ld.shared.s64 %0, [%1];" : "=l"(word) : "r"(record + 8 * number));
+  return word;
+}}
 static inline void meet_keeper(void) {{
   __asm__ volatile("bar.sync 0, {WORKERS + WARP};" ::: "memory");
 }}
@@ -144,7 +150,7 @@ class Persistent:
         int team = uniform(id / {code.threads});
         int first = team < {teams} ? team * turn.groups + rank : {_NO_TASK};
         {"" if code.awaits else "meet_keeper();"}
-        run{number}(first, {teams} * turn.groups, team, id % {code.threads}, rows + turn.record,
+        run{number}(first, {teams} * turn.groups, team, id % {code.threads}, record,
              scratch, scratch + {code.common} + team * {code.scratch}, error);
         break;
       }}"""
@@ -160,6 +166,7 @@ class Persistent:
     // Hide that this never changes, or each function's set-up is hoisted, and held in registers.
     __asm__ volatile("" : "+r"(id));
     global int *error = (global int *)(table + turn.record - 4);
+    uint record = (uint)(ulong)(rows + turn.record);
     if (turn.opens > passed) meet_keeper();
     passed = turn.needed;
     switch (turn.function) {{{cases}

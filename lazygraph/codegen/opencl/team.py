@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...ir.dtypes import DType, int64
+from ...ir.dtypes import DType, int64, uint32
 from ...ir.integers import round_up
 from ...lang.target import HOPPER_TILES
 from ..emitter import Array, Code, Register, Space
-from .nvidia import NvidiaEmitter, operand
+from .nvidia import NvidiaEmitter
 
 _TEAMS_BARRIER = 15  # each team has one of its own too, numbered from 1
 
@@ -33,19 +33,19 @@ class TeamEmitter(NvidiaEmitter):
         self._common += nbytes * (HOPPER_TILES.teams if is_own else 1)
         return array
 
-    # The record is in local memory. Reading it at each use is cheap, and registers are scarce.
+    # The record is in local memory, and registers are scarce, so a word is read when it is needed.
 
     def pointer(self, word: int) -> Array:
-        return Array(f"((global uchar *)record[{word}])", Space.GLOBAL)
+        return Array(f"((global uchar *)word_of(record, {word}))", Space.GLOBAL)
 
     def argument(self, word: int) -> Register:
-        return Register(self, (f"record[{word}]",), int64, 1)
+        return Register(self, (f"word_of(record, {word})",), int64, 1)
 
     @contextmanager
     def tasks(self, count: Register) -> Iterator[Register]:
         with super().tasks(count) as number:
-            # Hide that this never changes, or all that follows from it is held across the loop.
-            self.line('__asm__ volatile("" : "+r"(thread));')
+            # Hide that these never change, or all that follows from them is held across the loop.
+            self.line('__asm__ volatile("" : "+r"(thread), "+r"(record));')
             yield number
 
     def barrier(self) -> None:
@@ -63,15 +63,15 @@ class TeamEmitter(NvidiaEmitter):
         self._awaits = True
         self.line("meet_keeper();")
 
-    def compute_now(self, value: Register) -> None:
-        """The assembler moves arithmetic down to its first use, so here is one that never runs."""
-        text = "{ .reg .pred p; setp.lt.s32 p, %0, 0; @p st.volatile.shared.b32 [%0], %1; }"
-        self.line(f'__asm__ volatile("{text}" :: "r"(step), {operand(value)});')
+    def settled(self, value: Register) -> Register:
+        for word in value.view(uint32).code if value.dtype.itemsize == 4 else ():
+            self.line(f'__asm__ volatile("" :: "r"({word}));')
+        return value
 
     def finish(self, name: str, threads: int) -> Code:
         header = [
             f"// {name}",
-            "KERNEL(int first, int step, int team, int thread, local const long *record,",
+            "KERNEL(int first, int step, int team, int thread, uint record,",
             "       local uchar *common, local uchar *scratch, global int *error) {",
         ]
         function = "\n".join([*header, *self.entry, *self.lines, "}"])

@@ -37,7 +37,7 @@ from ...lang.program import Program
 from .layout import Layouts
 from .spread import Layout, held, project
 
-_REGISTERS = 64  # of each thread's, that the loads may fill
+_REGISTERS = 72  # of each thread's, that the loads may fill
 _PURE = Apply | Argument | Holds | Position | Translate
 
 

@@ -6,14 +6,11 @@ with no task must be there for both, so it goes through the motions of the last 
 
 from __future__ import annotations
 
-from ...ir.dtypes import uint32
-from ...ir.scalar import Math
 from ...lang.instructions import Load
 from ...lang.program import Program
 from ..passes.hoisting import Hoisted
 from .barriers import Barriers
 from .group import GroupLowering
-from .reduce import across_lanes
 from .sweeper import Sweeper
 
 
@@ -28,7 +25,8 @@ class HoistedLowering(GroupLowering):
         tasks = self.emitter.tasks((first < count).select(count, first + 1))
         with tasks as number, self.nested(repeats=True):
             self.locate_task((number < count).select(number, count - 1))
-            self._hoist()
+            for hoisted in self.hoisted:
+                self._keep(hoisted)
             with self.emitter.when(number == first):
                 sweeper.group.await_inputs()
                 # This starts and ends with all the teams together, so no barrier reaches out of it.
@@ -38,17 +36,13 @@ class HoistedLowering(GroupLowering):
             with self.emitter.when(number < count), self.nested(repeats=False):
                 self.block(body)
 
-    def _hoist(self) -> None:
-        sweeper, emitter = self.sweeper, self.emitter
-        mixed = emitter.variable(emitter.constant(0, uint32))  # of the bits of all the results
-        for value, layout, is_result in self.hoisted:
-            self.layouts.of_tile[value] = layout
-            home = self.home(value)
-            with sweeper.sweep(layout) as point:
-                element = self.element(value, point)
-                sweeper.store(sweeper.tile_access(value, point, home), element)
-                if is_result and not isinstance(value, Load) and element.dtype.itemsize == 4:
-                    bits = across_lanes(Math.XOR, element.view(uint32))
-                    emitter.set(mixed, emitter.get(mixed) ^ bits)
-            sweeper.homes[value] = home
-        sweeper.group.compute_now(emitter.get(mixed))
+    def _keep(self, hoisted: Hoisted) -> None:
+        sweeper, (value, layout, is_result) = self.sweeper, hoisted
+        self.layouts.of_tile[value] = layout
+        home = self.home(value)
+        with sweeper.sweep(layout) as point:
+            element = self.element(value, point)
+            if is_result and not isinstance(value, Load):
+                element = self.emitter.settled(element)
+            sweeper.store(sweeper.tile_access(value, point, home), element)
+        sweeper.homes[value] = home
