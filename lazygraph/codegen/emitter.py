@@ -175,8 +175,8 @@ class Emitter(ABC):
     @abstractmethod
     def narrow_half(self, value: Register, dtype: DType) -> Register: ...
 
-    def settled(self, value: Register) -> Register:
-        """An integer that the compiler must keep, and not work out again inside a loop."""
+    def pinned(self, value: Register) -> Register:
+        """A value that the compiler must work out here and keep, rather than where it is used."""
         return value
 
     def permute(self, a: Register, b: Register | None, lanes: list[int]) -> Register:

@@ -149,8 +149,8 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
         wanted = (columns[0].greatest + 1) // target.tiles.tasks
         while width > max(wanted, target.threads // WARP):
             width //= 2
-        tasks = [(v, size, width if v in columns else 1) for v, size in reversed(formula.domain)]
-        return Division(tasks, depth=target.tiles.fold, uses_dot=True, has_rows=False)
+        blocks = [(v, size, width if v in columns else 1) for v, size in reversed(formula.domain)]
+        return Division(blocks, depth=target.tiles.fold, uses_dot=True, has_rows=False)
     if not columns or not (rows or (packed and target.panel > 1)):
         return None
 

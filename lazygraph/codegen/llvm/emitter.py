@@ -159,7 +159,7 @@ class LLVMEmitter(Emitter):
     def narrow_half(self, value: Register, dtype: DType) -> Register:
         return value.to(dtype).view(dtypes.uint16)
 
-    def settled(self, value: Register) -> Register:
+    def pinned(self, value: Register) -> Register:
         """It passes through empty assembly, which LLVM cannot see into."""
         text = f'call {type_of(value.dtype)} asm "", "=r,0"({typed(value)}) nounwind memory(none)'
         return self.register(text, value.dtype, 1)

@@ -63,7 +63,7 @@ class TeamEmitter(NvidiaEmitter):
         self._awaits = True
         self.line("meet_keeper();")
 
-    def settled(self, value: Register) -> Register:
+    def pinned(self, value: Register) -> Register:
         for word in value.view(uint32).code if value.dtype.itemsize == 4 else ():
             self.line(f'__asm__ volatile("" :: "r"({word}));')
         return value

@@ -57,7 +57,7 @@ def _once(sweeper: Sweeper, value: Int) -> Int:
     """A nonnegative integer, worked out here and not in the loops that use it."""
     if isinstance(value, int):
         return value
-    return sweeper.name(sweeper.emitter.settled(sweeper.index(value)), integers.greatest(value) + 1)
+    return sweeper.name(sweeper.emitter.pinned(sweeper.index(value)), integers.greatest(value) + 1)
 
 
 class _Blocks:

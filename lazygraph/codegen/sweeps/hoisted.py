@@ -43,6 +43,6 @@ class HoistedLowering(GroupLowering):
         with sweeper.sweep(layout) as point:
             element = self.element(value, point)
             if is_result and not isinstance(value, Load):
-                element = self.emitter.settled(element)
+                element = self.emitter.pinned(element)
             sweeper.store(sweeper.tile_access(value, point, home), element)
         sweeper.homes[value] = home
