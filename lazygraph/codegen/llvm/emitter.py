@@ -72,6 +72,8 @@ class LLVMEmitter(Emitter):
             text = f"0x{(bits >> 31 << 63) | (0x7FF << 52) | (bits & 0x7FFFFF) << 29:016X}"
         elif dtype in dtypes.FLOATS:
             text = "0x" + struct.pack(">d", dtypes.from_bits(bits, dtype)).hex()
+        elif dtype.kind == "i" and bits >> (8 * dtype.itemsize - 1):  # the same, but legible
+            text = str(dtypes.from_bits(bits, dtype))
         return Register(self, text, dtype, 1)
 
     def lanes(self, width: int, dtype: DType) -> Register:
