@@ -1,5 +1,6 @@
 """Devices to test on, and what is left to `--thorough` because PoCL is slow to compile it."""
 
+import gc
 import os
 import signal
 
@@ -28,6 +29,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("thorough")])
         items[:] = [x for x in items if not x.get_closest_marker("thorough")]
+
+
+def pytest_collection_finish():
+    # By now PyTorch has made a million objects, which every full collection would scan again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
