@@ -17,6 +17,7 @@ import numpy as np
 
 import lazygraph as lg
 
+from .tensor.kernel.checks import nonnegative
 from .transforms.vmap import shared_by_examples
 
 __all__ = [
@@ -25,16 +26,17 @@ __all__ = [
 ]  # fmt: skip
 
 Given = ParamSpec("Given")
-_GAMMA = 0x9E3779B97F4A7C15
+_GAMMA = 0x9E3779B97F4A7C15  # what each number adds to the state
 _states: dict[Any, lg.Tensor] = {}
-_seed = [int.from_bytes(os.urandom(8))]
+_seed = int.from_bytes(os.urandom(8))  # of the devices that have drawn nothing yet
 
 
 def seed(value: int) -> None:
     """Restart every device's sequence from this seed."""
-    _seed[0] = value % 2**64
+    global _seed
+    _seed = operator.index(value) % 2**64
     for state in _states.values():
-        state.assign(_mix(lg.full((), _seed[0], lg.uint64, state.device)))
+        state.assign(_mix(lg.full((), _seed, lg.uint64, state.device)))
 
 
 def _mix(bits: lg.Tensor) -> lg.Tensor:
@@ -46,7 +48,7 @@ def _mix(bits: lg.Tensor) -> lg.Tensor:
 def _state(device: Any) -> lg.Tensor:
     device = lg.get_device(device)
     if device not in _states:
-        _states[device] = _mix(lg.full((), _seed[0], lg.uint64, device))
+        _states[device] = _mix(lg.full((), _seed, lg.uint64, device))
     return _states[device]
 
 
@@ -77,9 +79,8 @@ def bits(shape: Any, device: Any = None) -> lg.Tensor:
 
 def _fraction(word: lg.Tensor, digits: int, dtype: Any) -> lg.Tensor:
     """The top bits of a word, as a number from 0 up to but not including 1."""
-    return (word >> (64 - digits)).astype(lg.int64 if digits > 31 else lg.int32).astype(
-        dtype
-    ) * 2.0**-digits
+    top = (word >> (64 - digits)).astype(lg.int64 if digits > 31 else lg.int32)
+    return top.astype(dtype) * 2.0**-digits
 
 
 def _inside(word: lg.Tensor, dtype: Any) -> lg.Tensor:
@@ -139,9 +140,8 @@ def normal(
     wide, digits = (lg.float64, 53) if dtype == lg.float64 else (lg.float32, 24)
     other = _mix(word) if dtype == lg.float64 else word << 32
     radius = lg.sqrt(-2 * lg.log(1 - _fraction(word, digits, wide)))
-    return (radius * lg.cos(2 * math.pi * _fraction(other, digits, wide)) * std + mean).astype(
-        dtype, copy=False
-    )
+    angle = 2 * math.pi * _fraction(other, digits, wide)  # the Box-Muller transform
+    return (radius * lg.cos(angle) * std + mean).astype(dtype, copy=False)
 
 
 @_shape_first
@@ -219,14 +219,20 @@ def choice(
     """Rows of a tensor or, given a count, numbers below it, drawn in proportion to `p`."""
     x = lg.asarray(x, device=device) if np.iterable(x) else lg.arange(x, device=device)
     shape, rows = lg.broadcast_shapes(size), x.shape[0]
-    p = None if p is None else lg.asarray(p, device=x.device)
+    if p is not None:
+        p = nonnegative(lg.asarray(p, device=x.device), "choice: a probability is negative or NaN")
     logits = lg.zeros(rows, device=x.device) if p is None else lg.log(p)
     if logits.shape != (rows,):
         raise ValueError(f"choice: expected {rows} probabilities, got shape {logits.shape}")
     if replace and p is None:
         return x[randint(shape, 0, rows, device=x.device)]
     if replace:
-        return x[categorical(logits, 0, shape)]
-    if (count := math.prod(shape)) > rows:
+        drawn = categorical(logits, 0, shape)
+    elif (count := math.prod(shape)) <= rows:
+        drawn = lg.top_k(logits + gumbel(rows, device=x.device), count).indices.reshape(shape)
+    else:
         raise ValueError(f"choice: cannot draw {count} of {rows} without replacement")
-    return x[lg.top_k(logits + gumbel(rows, device=x.device), count).indices.reshape(shape)]
+    if p is not None:  # an impossible row is drawn only when no other is left
+        possible = lg.where(p[drawn] > 0, drawn, -1)
+        drawn = nonnegative(possible, "choice: too few probabilities are above zero")
+    return x[drawn]

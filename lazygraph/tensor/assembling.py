@@ -72,6 +72,7 @@ def array_split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]
     if not np.iterable(cuts):
         if (sections := operator.index(cuts)) < 1:
             raise ValueError(f"array_split: expected at least one section, got {sections}")
+        shapes.few("array_split", sections, "sections")
         each, rest = divmod(x.shape[shapes.as_axis("array_split", axis, x.ndim)], sections)
         cuts = [each * n + min(n, rest) for n in range(1, sections)]
     return manipulation.split(x, cuts, axis)

@@ -45,29 +45,35 @@ def _keys(x: Tensor, descending: bool) -> Tensor:
 
 
 def _sorted_integers(x: Tensor, descending: bool) -> Tensor:
-    flips = (dtypes.limits(_key_type(x))[0] if x.dtype in dtypes.UNSIGNED else 0) ^ -descending
+    """Flipping the top bit orders unsigned integers as signed ones, and flipping all reverses."""
+    top = dtypes.limits(_key_type(x))[0] if x.dtype in dtypes.UNSIGNED else 0
+    flips = ~top if descending else top
     return (bitonic.sorted_rows(x.astype(_key_type(x)) ^ flips) ^ flips).astype(x.dtype)
 
 
 def _spare_keys(x: Tensor) -> int:
-    """Of each sign, once all NaNs are one."""
-    return (
-        dtypes.limits(_key_type(x))[1] - 1 - dtypes.to_bits(math.inf, dtypes.accumulator(x.dtype))
-    )
+    """How many keys of each sign no float needs, once all NaNs share one."""
+    infinity = dtypes.to_bits(math.inf, dtypes.accumulator(x.dtype))
+    return dtypes.limits(_key_type(x))[1] - 1 - infinity
 
 
 def _sorted_floats(x: Tensor, descending: bool) -> Tensor:
-    """Zeros are equal and yet differ, so they get the spare keys, by position and then sign."""
+    """Sort keys that can be turned back into the floats.
+
+    0.0 and -0.0 are equal and yet differ, so a stable sort must keep their order. All other keys
+    move outwards to leave the spare ones in the middle, where a zero's has its position and sign.
+    """
     (least, greatest), spare = dtypes.limits(_key_type(x)), _spare_keys(x)
-    bits, flips = _float_bits(x), -descending
-    size, sign = bits & greatest, bits >> 8 * bits.dtype.itemsize - 1
+    bits, flips = _float_bits(x), -1 if descending else 0
+    top = 8 * bits.dtype.itemsize - 1
+    size, sign = bits & greatest, bits >> top  # which is -1 or 0
     positions = creation.arange(x._view.shape[-1], dtype=bits.dtype, device=x.device)
-    keys = elementwise.where(x != x, greatest, size + spare ^ sign) ^ flips
+    keys = elementwise.where(x != x, greatest, (size + spare) ^ sign) ^ flips
     keys = bitonic.sorted_rows(elementwise.where(size == 0, 2 * positions - sign - spare, keys))
 
-    sign = (keys ^ flips) >> 8 * bits.dtype.itemsize - 1
+    sign = (keys ^ flips) >> top
     size = (keys ^ flips ^ sign) - spare
-    bits = elementwise.where(size > 0, size | sign & least, (keys + spare & 1) * least)
+    bits = elementwise.where(size > 0, size | (sign & least), ((keys + spare) & 1) * least)
     values = elementwise.bitcast(bits, dtypes.accumulator(x.dtype))
     return elementwise.where(values != values, math.nan, values).astype(x.dtype)
 
@@ -133,7 +139,10 @@ def top_k(x: Any, k: int, /, axis: int | None = -1, *, largest: bool = True) -> 
 
 
 def _least_words(words: Tensor, count: int) -> Tensor:
-    """They all lie in the `count` groups whose own least words are least, so few are sorted."""
+    """The `count` least of each row, in order.
+
+    They all lie in the `count` groups whose own least words are least, so only those are sorted.
+    """
     *rows, size = words.shape
     group = math.isqrt(size // count)
     if group > 2 and size > _FEW:

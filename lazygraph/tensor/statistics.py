@@ -67,8 +67,8 @@ def isclose(
     a, b = manipulation.on_one_device("isclose", (x1, x2))
     # NumPy compares integers in float64, and float32 would merge those past 2**24.
     a, b = (x if x.dtype in dtypes.FLOATS else x.astype(dtypes.float64) for x in (a, b))
-    close = (abs(a - b) <= atol + rtol * abs(b)) & elementwise.isfinite(b) | (a == b)
-    return close | elementwise.isnan(a) & elementwise.isnan(b) if equal_nan else close
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & elementwise.isfinite(b)) | (a == b)
+    return close | (elementwise.isnan(a) & elementwise.isnan(b)) if equal_nan else close
 
 
 def allclose(

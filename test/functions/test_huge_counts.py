@@ -25,6 +25,7 @@ CASES = [
     (lambda x: lg.split(HUGE, 2**40), "split: 1099511627776 sections are past the"),
     (lambda x: lg.split(x, range(2**40)), "split: 1099511627776 cuts are past the"),
     (lambda x: lg.split(x, count()), "split: 1048577 or more cuts are past the limit"),
+    (lambda x: lg.array_split(x, 2**40), "array_split: 1099511627776 sections are past the limit"),
     (lambda x: lg.unstack(HUGE), "unstack: 1099511627776 parts are past the limit"),
     (lambda x: lg.stack(HUGE), "stack: 1099511627776 tensors are past the limit"),
     (lambda x: lg.zeros(range(2**40)), "zeros: 1099511627776 sizes are past the limit"),

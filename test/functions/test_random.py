@@ -89,3 +89,16 @@ def test_numpys_shorthands(device):
     drawn = lg.random.choice(3, 2000, p=[0.2, 0, 0.8]).numpy()
     np.testing.assert_allclose(np.bincount(drawn) / 2000, [0.2, 0, 0.8], atol=0.04)
     assert sorted(lg.random.choice(6, (2, 3), replace=False).numpy().flat) == [*range(6)]
+
+
+@pytest.mark.parametrize(
+    ("p", "replace", "message"),
+    [
+        ([0.5, -0.5, 1], True, "negative"),
+        ([1.0, 0, 0], False, "too few"),
+        ([0.0] * 3, True, "too few"),
+    ],
+)
+def test_choice_never_gives_what_is_impossible(p, replace, message):
+    with pytest.raises(ValueError, match=message):
+        lg.random.choice(3, 2, replace, p).numpy()

@@ -42,8 +42,8 @@ def report_faults(states: list[UOp]) -> None:
 def _untraced(tensor: Tensor, trace: Trace) -> Tensor:
     """The value in a graph of its own, so that evaluating it settles nothing of the trace."""
     nodes = ancestors([tensor._value()])
-    inputs, variables = {state for state, _ in trace.initial.values()}, freeze(nodes, set())[1]
-    if not inputs.isdisjoint(nodes) or any(variable.traced for variable in variables):
+    _, variables = freeze(nodes, set())
+    if not trace.inputs.isdisjoint(nodes) or any(variable.traced for variable in variables):
         raise TraceError(
             f"jit: {caller()} reads a tensor on the host, but its value changes from call "
             "to call; return it from the function, or choose with lg.where in place of if"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...ir.integers import Int, Variable
 from ...ir.uop import Op, UOp, next_serial
@@ -16,13 +16,19 @@ if TYPE_CHECKING:
     from ..tracing.recording import Recording
 
 
+class Initial(NamedTuple):
+    """A storage as a traced function found it."""
+
+    state: UOp
+    version: int
+
+
 class Trace:
     """What `jit` learns while it runs a function."""
 
     def __init__(self) -> None:
         self.born: weakref.WeakSet[Storage] = weakref.WeakSet()  # made during the trace
-        # Each older storage that was used, with its state and version then.
-        self.initial: dict[Storage, tuple[UOp, int]] = {}
+        self.initial: dict[Storage, Initial] = {}  # each older storage that was used
         self.captured: dict[Storage, None] = {}  # those reached other than through an argument
         # What each replay must find of its run-time integers: margins that are not negative, each
         # with its message, and checks that do not raise.
@@ -30,10 +36,15 @@ class Trace:
         self.checks: list[Callable[[Mapping[Variable, int]], None]] = []
         self.switches: dict[tuple[int, str], SwitchUse] = {}  # by their owner's id, and name
 
+    @property
+    def inputs(self) -> set[UOp]:
+        """The states whose data may be different at each replay."""
+        return {found.state for found in self.initial.values()}
+
     def enter(self, storage: Storage) -> None:
         if storage not in self.initial:
             storage.claim()
-            self.initial[storage] = storage.state, storage.version
+            self.initial[storage] = Initial(storage.state, storage.version)
 
 
 class _Tracing(threading.local):

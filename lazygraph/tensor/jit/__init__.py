@@ -41,7 +41,8 @@ class Jitted:
         # The keys whose last call let a tensor escape, each with `_changes()` after that call.
         self._escapes: dict[tuple[Any, ...], int] = {}
         self._methods: dict[int, _Method] = {}  # by the identity of their instance
-        self._churn, self._cause, self._has_warned = 0, "", False
+        self._churn = 0  # captures, less the replays since, and never below zero
+        self._cause, self._has_warned = "", False  # of the latest capture, for the warning
         self.captures = 0  # how many times the function has been traced
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:

@@ -25,7 +25,7 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Ca
     """Call the function. Gives its result and, unless a tensor escaped, a way to call it again."""
     traced = trace_call(function, arguments)
     initial = traced.trace.initial
-    changed = [storage for storage in traced.inputs if storage.state is not initial[storage][0]]
+    changed = [storage for storage in traced.inputs if storage.state is not initial[storage].state]
     _upload_constants(traced.trace, [storage.state for storage in traced.outputs + changed])
     for storage in traced.outputs:  # a result is new on every call, even if it is a constant
         if storage.state.op is Op.BUFFER:
@@ -42,7 +42,7 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, Ca
 
 def _upload_constants(trace: Trace, roots: list[UOp]) -> None:
     """Host data that the function sends to a device, and only reads, goes once for all replays."""
-    inputs, nodes = {state for state, _ in trace.initial.values()}, ancestors(roots)
+    inputs, nodes = trace.inputs, ancestors(roots)
     written = {node.src[0] for node in nodes if node.op is Op.AFTER}
     uploads = (node for node in nodes if node.op is Op.TRANSFER and node.src[0].op is Op.BUFFER)
     evaluate([node for node in uploads if node.src[0] not in inputs and node not in written])
@@ -56,6 +56,8 @@ class _Values(dict[Variable, Any]):
 
 
 class Capture:
+    """A compiled plan, and where each replay finds its buffers and its run-time integers."""
+
     def __init__(
         self, traced: Traced, arguments: Arguments, evaluation: Evaluation, executable: Executable
     ) -> None:
@@ -64,12 +66,12 @@ class Capture:
         # An argument that the function also reached by another name must be the same one next time.
         self._reached = set(trace.captured)
         self._aliases = [s if s in self._reached else None for s in arguments.storages]
-        written = [at for at, s in enumerate(inputs) if s.version != trace.initial[s][1]]
+        written = [at for at, s in enumerate(inputs) if s.version != trace.initial[s].version]
         self._writes = bool(written)
         self._written_arguments = [at for at in written if at < count]
         self._written_captured = [inputs[at] for at in written if at >= count]
 
-        number = {trace.initial[storage][0]: at for at, storage in enumerate(inputs)}
+        number = {trace.initial[storage].state: at for at, storage in enumerate(inputs)}
         given = [(slot, number[node]) for slot, node in evaluation.given.items() if node in number]
         self._argument_slots = [(slot, at) for slot, at in given if at < count]
         self._captured_slots = [(slot, inputs[at]) for slot, at in given if at >= count]

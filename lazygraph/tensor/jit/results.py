@@ -21,6 +21,7 @@ class Results:
         self._variables, self._captured = traced.variables, traced.inputs[len(arguments.storages) :]
         states = [storage.state for storage in traced.outputs]
         self._outputs = [(places[state], state.shape, state.dtype) for state in states]
+        # Most results have no run-time size or offset, and then need no substitution.
         numbers = [size for state in states for size in state.shape]
         for x in traced.results:
             numbers += [*x.view.shape, x.view.offset] if isinstance(x, Outline) else [x]
