@@ -183,7 +183,8 @@ arccos, arcsin, arctan, arctan2 = acos, asin, atan, atan2
 arccosh, arcsinh, arctanh = acosh, asinh, atanh
 concatenate, transpose = concat, permute_dims
 # Pickles name these, and must outlast the files that define them.
-asarray.__module__ = pack.__module__ = QuantizedTensor.from_blocks.__module__ = __name__
+asarray.__module__ = pack.__module__ = get_device.__module__ = __name__
+QuantizedTensor.from_blocks.__module__ = __name__
 
 from . import linalg, random  # noqa: E402  (they are written on the names above)
 

@@ -125,6 +125,15 @@ class Device(ABC):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By name. Its attributes hold the memory of every tensor in the process."""
+        from .devices import get_device
+
+        return get_device, (self.name,)
+
+    def __deepcopy__(self, memo: Any) -> Device:
+        return self
+
     def allocate(self, nbytes: int) -> Buffer:
         """Work runs in the order it was queued, so memory can be reused as soon as it is freed."""
         # A loop asks for what it has just freed, and next to a small buffer the free list is slow.

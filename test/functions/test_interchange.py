@@ -1,5 +1,6 @@
 """Tensors among other libraries: NumPy's functions, DLPack, pickles, the Array API and einops."""
 
+import copy
 import gc
 import pickle
 
@@ -9,6 +10,7 @@ import torch
 from oracle import assert_same, small_integers
 
 import lazygraph as lg
+from lazygraph import optim
 
 X = small_integers(0, (2, 3, 4))
 
@@ -101,6 +103,16 @@ def test_pickles(device):
         assert b"lazygraph." not in saved  # only public names
         assert (type(back), back.device, back.nbytes) == (type(x), x.device, x.nbytes)
         assert_same(back, x)
+
+
+def test_what_holds_a_device_is_pickled_and_copied_without_the_devices_memory(device):
+    optimizer = optim.SGD([lg.ones(2)], lr=0.5)
+    saved = pickle.dumps(optimizer)
+    assert len(saved) < 2000 and b"lazygraph.runtime" not in saved
+    for twin in (pickle.loads(saved), copy.deepcopy(optimizer)):
+        assert twin.device is optimizer.device
+        twin.step([lg.ones(2)])
+        assert (twin.params[0].tolist(), optimizer.params[0].tolist()) == ([0.5, 0.5], [1, 1])
 
 
 def test_repr():
