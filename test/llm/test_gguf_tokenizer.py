@@ -123,6 +123,7 @@ def test_the_template_and_special_tokens_come_from_the_file(tmp_path):
         ("merges", ["<t >"], "the tokenizer is damaged"),
         ("merges", ["< t >"], "the tokenizer is damaged"),
         ("merges", ["<|im_end|> <|im_end|>"], "merges makes something that is not a token"),
+        ("merges", ["<|im_ end|>", "日本語 日本語"], "merges makes something that is not a token"),
         ("tokens", [1, 2], "should be a list of str"),
         ("token_type", [1], "has 1 entries for 9 tokens"),
     ],
