@@ -70,23 +70,29 @@ def _gradient(g: Tensor, out: Tensor, op: Math, x: Tensor, axis: int) -> tuple[A
 @custom_gradient(_gradient)
 def _scanned(op: Math, x: Tensor, axis: int) -> Tensor:
     out, tiles = creation.empty_like(x), x.device.target.tiles
-    if 0 in x._view.shape:
+    if 0 in map(integers.greatest, x._view.shape):
         return out
-    target, rows = (manipulation.moveaxis(tensor[None], axis + 1, -1) for tensor in (out, x))
-    *outer, height, size = map(integers.greatest, rows._view.shape)
-    is_wide = axis < x.ndim - 1 and height >= _WIDE
-    # How many rows a task takes, how many positions of them, and how many of those at once.
-    together = max(min(height, tiles.map // 32 if is_wide else _SHORT // max(size, 1)), 1)
-    chunk, step = _CHUNK // together, max(min(size, tiles.scan // together), 1)
-    tasks = math.prod(outer) * integers.ceil_div(height, together)
-    if size <= 2 * chunk or tasks >= tiles.tasks:
-        accumulate(target, rows, op, _Blocks(together, max(size, 1), step))
-    else:  # few and long rows: find each chunk's total first, so that chunks are independent
-        count = rows.shape[-1] // chunk  # the last, short chunk comes before no other
-        chunks = rows[..., : count * chunk].reshape(*rows.shape[:-1], count, chunk)
+
+    def as_rows(tensor: Tensor) -> Tensor:
+        return manipulation.moveaxis(tensor[None], axis + 1, -1)
+
+    *outer, height, size = map(integers.greatest, as_rows(x)._view.shape)
+    if axis < x.ndim - 1 and height >= _WIDE:
+        share = integers.round_up(integers.ceil_div(height, tiles.tasks), 2 * _WIDE)
+        together = min(height, share, tiles.map // 32)
+        step = max(tiles.scan // together, 1)
+    else:
+        together, step = max(min(height, _SHORT // size), 1), tiles.scan
+    chunk, earlier = _CHUNK // together, None
+    if size <= 2 * chunk or math.prod(outer) * integers.ceil_div(height, together) >= tiles.tasks:
+        chunk = size
+    else:
+        count = x.shape[axis] // chunk  # the last, short chunk comes before no other
+        chunks = x[manipulation.along(axis, slice(count * chunk))]
+        chunks = chunks.reshape(*x.shape[:axis], count, chunk, *x.shape[axis + 1 :])
         total = reductions.sum if op is Math.ADD else reductions.prod
-        earlier = _scanned(op, total(chunks, -1, dtypes.accumulator(x.dtype)), rows.ndim - 1)
-        accumulate(target, rows, op, _Blocks(together, chunk, step), earlier)
+        earlier = as_rows(_scanned(op, total(chunks, axis + 1, dtypes.accumulator(x.dtype)), axis))
+    accumulate(as_rows(out), as_rows(x), op, _Blocks(together, chunk, min(step, size)), earlier)
     return out
 
 
@@ -115,11 +121,11 @@ def cumulative_prod(
 
 def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """NumPy's older name, which flattens if there is no axis."""
-    return cumulative_sum(manipulation.flatten(x) if axis is None else x, axis, dtype)
+    return cumulative_sum(manipulation.reshape(x, -1) if axis is None else x, axis, dtype)
 
 
 def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return cumulative_prod(manipulation.flatten(x) if axis is None else x, axis, dtype)
+    return cumulative_prod(manipulation.reshape(x, -1) if axis is None else x, axis, dtype)
 
 
 def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:

@@ -17,6 +17,12 @@ def test_cumulative_sum(device, shape, axis):
     assert_same(lg.cumulative_sum(x, axis), np.cumulative_sum(x, axis=axis))
 
 
+@pytest.mark.parametrize("shape", [(1100, 40), (300, 130)])
+def test_cumulative_sum_down_wide_columns(shape):
+    x = small_integers(0, shape)
+    assert_same(lg.cumulative_sum(x, 0), np.cumulative_sum(x, axis=0))
+
+
 def test_cumulative_prod_of_a_long_row(device):
     x = np.random.default_rng(0).choice(np.array([-1, 1, 3], np.int8), 40000)
     assert_same(

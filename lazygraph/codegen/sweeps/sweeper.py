@@ -94,7 +94,8 @@ class Sweeper(Indexer):
         with ExitStack() as loops:
             for axis, spread in layout.items():
                 runs = ceil_div(self.valid_count(axis, point), spread.run)
-                count = runs if alone else spread.repeats
+                is_one_vector = spread.repeats == 1 < spread.run  # which its mask can cut short
+                count = runs if alone and not is_one_vector else spread.repeats
                 repeat = loops.enter_context(self.loop(count, unroll))
                 point = self.step(point, axis, spread, repeat, valid=alone and spread.run == 1)
             yield point
@@ -202,7 +203,10 @@ class Sweeper(Indexer):
         own = point.at[along] if home.by_register else Coordinate(offset)
         there = Coordinate(offset, own.register + offset - own.offset)
         source = Point(point.at | {along: there}, point.lane, point.trips)
-        margins = (offset, along.extent - 1 - offset, *source.margins((along,)))
+        margins = [offset, along.extent - 1 - offset]
+        # What lies before a position that matters is valid.
+        if along not in point.at or integers.greatest(offset - point.at[along].offset) > 0:
+            margins += source.margins((along,))
         mask = _all_of(self.holds(margin, point) for margin in dict.fromkeys(margins))
         if self.layouts.threads == 1 and (lanes := _source_lanes(point, along, offset)):
             taken = self.emitter.permute(self.read(take.operand, point), None, lanes)
