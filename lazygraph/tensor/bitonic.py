@@ -70,7 +70,7 @@ def sort_chunks(words: Any, tiles: SortTiles, chunks: Any, chunk: int, is_bitoni
         # The last pass may take a block's steps too, and taking those again changes nothing.
         for steps in lang.range(left, _BLOCK_STEPS, -_PASS_STEPS):
             in_groups(steps, mirrors=False)
-        in_blocks(_halved)
+        in_blocks(_merged)
 
     if is_bitonic:
         finish(top)
@@ -139,14 +139,16 @@ def _ordered(block: Any, lane: Any, run: int, mirrors: bool) -> Any:
     return lang.where(lane % run < half, lang.minimum(block, other), lang.maximum(block, other))
 
 
-def _halved(block: Any, lane: Any, run: int) -> Any:
-    """Sort each run, which is bitonic."""
-    for step in range(_log2(run)):
-        block = _ordered(block, lane, run >> step, mirrors=False)
+def _sorted(block: Any, lane: Any, size: int) -> Any:
+    for level in range(1, _log2(size) + 1):
+        for step in range(level):
+            block = _ordered(block, lane, 1 << level - step, mirrors=step == 0)
     return block
 
 
-def _sorted(block: Any, lane: Any, size: int) -> Any:
-    for run in (2 << level for level in range(_log2(size))):
-        block = _halved(_ordered(block, lane, run, mirrors=True), lane, run // 2)
+def _merged(block: Any, lane: Any, size: int) -> Any:
+    """Sort a bitonic block. Riffling it after each step keeps the pairs in different vectors."""
+    for _ in range(_log2(size)):
+        block = _ordered(block, lane, size, mirrors=False)
+        block = lang.take(block, lane, lane // 2 + lane % 2 * (size // 2))
     return block

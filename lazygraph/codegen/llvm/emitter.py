@@ -18,7 +18,7 @@ from .access import load, prefetch, store
 from .function import Function, element_type, integer_vector, suffix_of, type_of, typed
 from .machine import Machine
 
-_STACK_BYTES = 256  # arrays this small go on the stack, from where LLVM moves them to registers
+_STACK_BYTES = 512  # arrays this small go on the stack, from where LLVM moves them to registers
 
 # The instruction for floats, for signed integers and for unsigned ones.
 _INSTRUCTIONS = {
