@@ -94,7 +94,7 @@ CPU_TILES = Tiles(
     matmul_bytes=ProductTile(258, 32, 4096),
     across=1024,
     scan=64,
-    sort=SortTiles(lanes=16, together=1, chunk=512 << 10),
+    sort=SortTiles(lanes=16, together=1, chunk=256 << 10),
     ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(
@@ -145,6 +145,11 @@ class Target:
     def panel(self) -> int:
         """How many columns of a packed weight lie side by side."""
         return self.vector * self.block[1] if self.threads == 1 else 1
+
+    @property
+    def least_turned(self) -> int:
+        """The shortest side of a matrix that is transposed by squares, and not by strided loads."""
+        return min(self.vector, 5)
 
     @property
     def quantized_panel(self) -> int:

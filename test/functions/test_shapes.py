@@ -177,6 +177,13 @@ def test_transposing_each_width(dtype):
 
 
 @pytest.mark.parametrize("where", ["cpu", "avx2"])
+@pytest.mark.parametrize("shape", [(2, 3000, 3), (2, 301, 5), (2, 7, 301), (3, 12, 9)])
+def test_transposing_less_than_a_vector(where, shape):
+    array = np.random.default_rng(0).standard_normal(shape, np.float32)
+    assert_same(lg.asarray(array, device=open_device(where)).mT.copy(), array.mT)
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
 def test_transposing_part_of_a_run_time_square(where):
     array = np.random.default_rng(0).standard_normal((150, 150), np.float32)
     x = lg.asarray(array, device=open_device(where))

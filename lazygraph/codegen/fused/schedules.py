@@ -23,6 +23,7 @@ _COLUMNS = 64  # side by side in a task that reduces across rows
 _CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
 _FETCHED = 1 << 15  # elements of a tile that is fetched while the one before it is multiplied
 _LEAST_RUN = 1 << 17  # elements that a task reads of each weight, if it streams several
+_MANY_ROWS = 256
 _LEAST_HEIGHT = 32  # of a product's tile, which is halved while there are too few tasks
 
 
@@ -89,7 +90,7 @@ def _sides(formula: Formula) -> tuple[list[Variable], list[Variable]]:
 
 def divide(formula: Formula, target: Target) -> Division:
     if not formula.folds:
-        division = Division(_squares(formula, target) or _spend(formula.domain, target.tiles.map))
+        division = Division(_squares(formula, target) or _strips(formula, target))
     else:
         division = _contraction(formula, target) or _row_reduction(formula, target)
     if formula.encoding:
@@ -116,7 +117,7 @@ def _spend(domain: Domain, budget: int) -> Blocks:
 def _squares(formula: Formula, target: Target) -> Blocks | None:
     """For a lone thread's map that transposes, so that it reads and writes whole cache lines."""
     reads = [term.index for term in formula.terms if isinstance(term, Read)]
-    wide = [v for v, size in formula.domain if greatest(size) >= target.vector]
+    wide = [v for v, size in formula.domain if greatest(size) >= target.least_turned]
     for across, along in permutations(wide if target.threads == 1 else (), 2):
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
@@ -125,6 +126,18 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
             sides = {across: _COLUMNS * (1 + is_mixed), along: _COLUMNS * (1 if is_mixed else 4)}
             return [(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
+
+
+def _strips(formula: Formula, target: Target) -> Blocks:
+    """A lone thread takes the whole of a short interleaved dimension, like an image's channels."""
+    reads = [term.index for term in formula.terms if isinstance(term, Read)]
+
+    def is_interleaved(dimension: tuple[Variable, Int]) -> bool:
+        variable, size = dimension
+        steps = ((stride(at, variable), stride(at, formula.domain[-1][0])) for at in reads)
+        return target.threads == 1 and greatest(size) < target.vector and (1, size) in steps
+
+    return _spend(tuple(sorted(formula.domain, key=is_interleaved)), target.tiles.map)
 
 
 def _count(blocks: Blocks) -> int:
@@ -199,19 +212,25 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
     """For a lone thread that copies each tile of the right operand. Gives the depth of one."""
     product, tiles, (row,), (column,) = _products(formula)[0], target.tiles, grid.rows, grid.columns
     rows, columns, length = row.greatest + 1, column.greatest + 1, greatest(product.index)
-    depth, narrow, reads = tiles.matmul[2], grid.width, formula.reads[product.operands[1]]
+    left, right = (formula.reads[operand] for operand in product.operands)
     # Copying a narrow panel of long rows would wait for each row's lines in turn.
-    in_rows = all(stride(read.index, column) == 1 for read in reads)
+    narrow, in_rows = grid.width, all(stride(read.index, column) == 1 for read in right)
     if columns <= 2 * narrow:
         grid.width = 2 * narrow  # so that the left operand is read once
-        depth = min(depth, _floor_power_of_two(_FETCHED // columns)) if in_rows else depth
     elif in_rows and tiles.matmul_wide:
-        grid.height, grid.width, depth = tiles.matmul_wide
+        grid.height, grid.width = tiles.matmul_wide.rows, tiles.matmul_wide.columns
         # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
         if length * rows > _CACHED:
             grid.shorten(4 * tiles.tasks, least=grid.width // 2 + 1)
         elif _count(grid.blocks) < tiles.tasks:
             grid.width = narrow
+
+    # A shallow tile is fetched in time. A deep one costs less, if many long rows share its wait,
+    # or if there are so few that the operands change places.
+    is_turned = any(stride(read.index, row) == 1 for read in left)
+    is_deep = not is_turned and (rows >= _MANY_ROWS if in_rows else 4 * rows <= narrow)
+    shallow = _floor_power_of_two(_FETCHED // min(grid.width, columns))
+    depth = tiles.matmul.depth if is_deep else min(shallow, tiles.matmul.depth)
 
     # One matrix of a batch at a time, and its smaller operand is the one that is read again.
     down, across = _sides(formula)

@@ -38,7 +38,11 @@ def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
     # Whole blocks are read from tiles and written to them, since only memory has masks.
     tiles = [*sweep.kept, root] if isinstance(root, Stage) else sweep.kept
     ragged = {axis for tile in tiles for axis in tile.axes if sweeper.layouts.padded[axis] % side}
-    axes = [axis for axis in root.axes if axis.extent >= side and axis not in ragged]
+    axes = [
+        axis
+        for axis in root.axes
+        if axis.extent >= sweeper.target.least_turned and axis not in ragged
+    ]
 
     def runs_along(source: Value | Cell | Store, axis: Axis) -> bool:
         if source is root and isinstance(root, Stage):
