@@ -177,15 +177,15 @@ def _contraction(formula: Formula, target: Target) -> Division | None:
     if target.threads > 1:
         width = _floor_power_of_two(width // len(products))  # they share the registers
     # Neighbouring tasks share a block of the right operand, which is usually the larger.
-    tasks = _Grid(formula.domain[::-1], rows, columns, height, width)
+    grid = _Grid(formula.domain[::-1], rows, columns, height, width)
     if target.threads == 1 and rows and not (half or packed):
-        depth = _fit_to_caches(tasks, formula, target)
+        depth = _fit_to_caches(grid, formula, target)
     else:
-        tasks.shorten(target.tiles.tasks)
+        grid.shorten(target.tiles.tasks)
     runs = (integers.period(read.index, products[0].variable) for read in formula.reads[first])
     if target.threads == 1 and (run := next(runs, None)) and run <= 2 * depth:
         depth = round_up(depth, run)  # so that each trip takes whole runs of the left operand
-    return Division(tasks.blocks, depth=depth, uses_dot=True, has_rows=bool(rows))
+    return Division(grid.blocks, depth=depth, uses_dot=True, has_rows=bool(rows))
 
 
 @dataclass
