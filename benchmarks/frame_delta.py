@@ -43,17 +43,18 @@ def main():
     with lg.configure(device=options.device):
         inputs, features = draw(lg.bfloat16 if options.precision == "bf16" else lg.float32)
 
-        def run():
-            lg.realize(frame_delta_rule(*inputs, features=features, precision=options.precision))
+        def rule():
+            return frame_delta_rule(*inputs, features=features, precision=options.precision)
 
-        run()  # compiles
-        with lg.profile() as profile:
-            for _ in range(options.runs):
-                run()
-    print(profile)
-    shape = f"B{BATCH} F{FRAMES} S{TOKENS} H{HEADS} D{DIM}"
-    milliseconds = profile.seconds / options.runs * 1e3
-    print(f"{shape}, {options.precision} on {options.device}: {milliseconds:.3f} ms in kernels")
+        shape = f"B{BATCH} F{FRAMES} S{TOKENS} H{HEADS} D{DIM}"
+        for label, run in (("called plainly", rule), ("under jit", lg.jit(rule))):
+            run().realize()  # compiles
+            with lg.profile() as profile:
+                for _ in range(options.runs):
+                    run().realize()
+            print(profile)
+            took = profile.seconds / options.runs * 1e6
+            print(f"{shape}, {options.precision}, {label}: {took:,.0f} µs in kernels")
 
 
 if __name__ == "__main__":

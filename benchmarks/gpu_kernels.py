@@ -38,6 +38,8 @@ def delta_rule_seconds():
 def products():
     took = seconds(lambda a, b: a @ b.T, *[(4096, 4096)] * 2)
     print(f"matmul 4096³: {2 * 4096**3 / took / 1e12:.0f} Tflop/s")
+    took = seconds(lambda a, b: a @ b.T, *[(4096, 4096)] * 2, dtype=lg.float32)
+    print(f"the same in float32: {2 * 4096**3 / took / 1e12:.0f} Tflop/s")
     took = seconds(attention, *[(4, 16, 4096, 128)] * 3)
     print(f"causal attention 4x16x4096x128: {took * 1e6:.0f} µs")
     print(f"gated delta rule, 3072 tokens, 16 heads of 128: {delta_rule_seconds() * 1e6:.0f} µs")

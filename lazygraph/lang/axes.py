@@ -67,11 +67,22 @@ def at_start(index: Int) -> Int:
     return integers.substitute(index, parts.get)
 
 
-def is_contiguous(address: Int, axis: Axis, run: int) -> bool:
-    """Whether each run of so many positions, from the start of an axis on, is one in memory."""
+def _run_start(address: Int, axis: Axis, run: int) -> Int | None:
+    """The address of any run's first position, if the rest of it follow one by one."""
     runs, lane = Variable("run", 0, (axis.extent - 1) // run), Variable("lane", 0, run - 1)
     moved = integers.substitute(address, {axis: axis.start + runs.expr * run + lane.expr}.get)
-    return integers.stride(moved, lane) == 1
+    return moved - lane.expr if integers.stride(moved, lane) == 1 else None
+
+
+def is_contiguous(address: Int, axis: Axis, run: int) -> bool:
+    """Whether each run of so many positions, from the start of an axis on, is one in memory."""
+    return _run_start(address, axis, run) is not None
+
+
+def is_aligned_run(address: Int, axis: Axis, run: int) -> bool:
+    """Whether those runs also start at multiples of their length."""
+    start = _run_start(address, axis, run)
+    return start is not None and integers.divisor(at_start(start)) % run == 0
 
 
 def in_memory_order(axes: Axes, address: Int) -> Axes:

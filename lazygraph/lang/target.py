@@ -118,6 +118,7 @@ TENSOR_CORE_TILES = replace(
 )
 HOPPER_TILES = replace(
     TENSOR_CORE_TILES,
+    matmul=ProductTile(64, 64, 32),
     matmul_half=ProductTile(128, 256, 64),
     attention_half=AttentionTile(128, 128),
     attention_wide=AttentionTile(128, 64),

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..ir import dtypes
 from ..ir.dtypes import DType
-from ..ir.integers import greatest, round_up
+from ..ir.integers import ceil_div, greatest, round_up
 from ..ir.quantization import BLOCK, Encoding, Format
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
@@ -17,6 +17,7 @@ from .custom import custom_gradient
 from .tensor import Tensor
 
 _DEEP, _PARTS = 8192, 16  # from this depth, a product with a small result is summed in parts
+_ROUNDS, _SHALLOWEST = 3, 128  # on a GPU: tasks for each multiprocessor, and the depth of a part
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
 
 
@@ -75,21 +76,34 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return Tensor._computed(Op.MATMUL, src, None, shape, dtype, left.device)
 
 
-def _is_deep(left: Tensor, right: Tensor) -> bool:
-    """Whether a CPU's threads had better share out the depth, since the result is one tile."""
+def _parts(left: Tensor, right: Tensor) -> int:
+    """Into how many the depth had better be cut, since the result alone makes too few tasks."""
     depth, target = left._view.shape[-1], left.device.target
-    if target.threads > 1 or not isinstance(depth, int) or depth < _DEEP or right._packing:
-        return False
-    return left.ndim == 2 and max(map(greatest, _shape(left, right))) <= 2 * target.tiles.matmul[1]
+    if not isinstance(depth, int) or math.prod(map(greatest, left._view.shape[:-2])) > 1:
+        return 1
+    (rows, columns), tile = map(greatest, _shape(left, right)[-2:]), target.tiles.matmul
+    if target.threads == 1:
+        is_small = max(rows, columns) <= 2 * tile.columns and not right._packing
+        return _PARTS if is_small and depth >= _DEEP else 1
+    if (
+        min(rows, columns) <= target.byte_rows
+        or depth < 8 * _SHALLOWEST
+        or left.dtype in dtypes.HALVES
+    ):
+        return 1
+    tasks = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    most = min(_ROUNDS * target.tiles.tasks // tasks, depth // _SHALLOWEST)
+    return next((parts for parts in range(most, 1, -1) if depth % (parts * tile.depth) == 0), 1)
 
 
-def _in_parts(left: Tensor, right: Tensor) -> Tensor:
-    (rows, depth), columns = left.shape, right.shape[1]
-    whole = depth - depth % _PARTS
-    lefts = left[:, :whole].reshape(rows, _PARTS, whole // _PARTS).swapaxes(0, 1)
-    parts = _product(lefts, right[:whole].reshape(_PARTS, whole // _PARTS, columns))
-    total = reductions.sum(parts, 0, parts.dtype)
-    return total if whole == depth else total + _product(left[:, whole:], right[whole:])
+def _in_parts(left: Tensor, right: Tensor, count: int) -> Tensor:
+    (*batch, rows, depth), columns = left.shape, right.shape[-1]
+    whole = depth - depth % count
+    lefts = left[..., :whole].reshape(*batch, rows, count, whole // count).swapaxes(-2, -3)
+    rights = right[..., :whole, :].reshape(*batch, count, whole // count, columns)
+    parts = _product(lefts, rights)
+    total = reductions.sum(parts, -3, parts.dtype)
+    return total if whole == depth else total + _product(left[..., whole:], right[..., whole:, :])
 
 
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
@@ -119,8 +133,10 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
     if left._view.shape[-1] == 0:
         result = creation.zeros(_shape(left, right), dtype, device)
+    elif not weights and (parts := _parts(left, right)) > 1:
+        result = _in_parts(left, right, parts)
     else:
-        result = (_in_parts if _is_deep(left, right) and not weights else _product)(left, right)
+        result = _product(left, right)
     return result.astype(dtype, copy=False).squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
 
 

@@ -125,6 +125,8 @@ class Chooser:
             return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)
         if product.method is not Method.MMA:
             run = min(self.target.vector, power_of_two(volume(product.axes) // self.threads))
+            if product.right.axes[-1] is product.depth:
+                run = 1  # its columns are then rows of local memory, and neighbours use other banks
             return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)
         # Rows that are reduced or multiplied again are best kept within one warp.
         (rows, columns), warps = product.axes, self.threads // WARP

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,7 @@ from .points import Point
 from .sweeper import Sweeper
 
 _MOST_ROWS = 12  # of a block
+_STEPS = 16  # of the depth, in one trip of a product's loop
 _LEFT, _RIGHT = 0, 1  # an operand's side, which is also the place of its axis in the product
 
 
@@ -32,12 +34,11 @@ def most_rows(target: Target, row_bytes: int) -> int:
 @contextmanager
 def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[None]:
     """The block is for work that the product does not depend on, which it may overlap."""
-    if product.method is Method.BLOCKED:
-        yield
-        _in_blocks(sweeper, product, home)
-        return
     with _totals(sweeper, product, home) as held:
-        if product.method is Method.MMA:
+        if product.method is Method.BLOCKED:
+            yield
+            _step_by_step(sweeper, product, held)
+        elif product.method is Method.MMA:
             yield
             _on_fragments(sweeper, product, held)
         else:
@@ -46,30 +47,18 @@ def lower_product(sweeper: Sweeper, product: Product, home: Home) -> Iterator[No
             sweeper.group.await_products(0, totals)
 
 
-def _in_blocks(sweeper: Sweeper, product: Product, home: Home) -> None:
-    """Each vector of the right operand is loaded once for a block of rows."""
-    emitter, target, (rows, columns) = sweeper.emitter, sweeper.target, product.axes
-    layout = sweeper.layouts.of_sweep[product]
-    down, across = layout[rows], layout[columns]
-    most = most_rows(target, across.run * product.dtype.itemsize)
-    height = ceil_div(down.repeats, ceil_div(down.repeats, most))
-    while down.repeats % height:
-        height -= 1
-
-    with (
-        sweeper.sweep({columns: across}) as column,
-        sweeper.loop(down.repeats // height, unroll=True) as block,
-    ):
-        corners = [sweeper.step(column, rows, down, block * height + row) for row in range(height)]
-        starts = [sweeper.value(product.initial, corner) for corner in corners]
-        totals = [emitter.variable(emitter.splat(start, across.run)) for start in starts]
-        with along_depth(sweeper, product) as k:
-            right = sweeper.value(product.right, column.moved(product.depth, k, valid=True))
-            for corner, total in zip(corners, totals):
-                left = sweeper.value(product.left, corner.moved(product.depth, k, valid=True))
-                emitter.set(total, multiply_add(product, emitter.get(total), left, right))
-        for corner, total in zip(corners, totals):
-            sweeper.store(sweeper.tile_access(product, corner, home), emitter.get(total))
+def _step_by_step(sweeper: Sweeper, product: Product, totals: Home) -> None:
+    """Unrolled, so that operands which lie along the depth are loaded several steps at once."""
+    depth, layout = product.depth, sweeper.layouts.of_sweep[product]
+    # Where there are fragments, the operands have zeros past the depth's end.
+    count = depth.extent if sweeper.target.mma else sweeper.valid_count(depth, Point())
+    steps = math.gcd(count, _STEPS) if isinstance(count, int) else 1
+    with sweeper.loop(count // steps) as outer, sweeper.loop(steps, unroll=True) as inner:
+        start = Point().moved(depth, outer * steps + inner, valid=True)
+        with sweeper.sweep(layout, start) as point:
+            left, right = (sweeper.value(side, point) for side in (product.left, product.right))
+            total = sweeper.tile_access(product, point, totals)
+            sweeper.store(total, multiply_add(product, sweeper.emitter.load(total), left, right))
 
 
 @contextmanager

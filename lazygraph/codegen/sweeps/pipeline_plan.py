@@ -10,9 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...ir import integers
 from ...ir.integers import round_up
-from ...lang.axes import at_start
+from ...lang.axes import is_aligned_run
 from ...lang.instructions import (
     Assign,
     Cell,
@@ -141,9 +140,7 @@ class _Planner:
         nbytes, is_aligned = load.dtype.itemsize, True
         for minor, spread in layout.items():
             if spread.run > 1:
-                start = at_start(load.address - minor.expr) + minor.start
-                is_aligned = integers.stride(load.address, minor) == 1
-                is_aligned &= integers.divisor(start) % spread.run == 0
+                is_aligned = is_aligned_run(load.address, minor, spread.run)
                 nbytes *= spread.run
         return (
             is_aligned
