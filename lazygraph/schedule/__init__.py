@@ -32,8 +32,7 @@ class Schedule:
     @property
     def peak_bytes(self) -> int:
         """What a run allocates."""
-        results = (slot for slot in self.slots if slot.given is None and slot.kept is not None)
-        return sum(self.arenas.values()) + sum(slot.nbytes for slot in results)
+        return sum(self.arenas.values()) + sum(slot.nbytes for slot in self.slots if slot.is_fresh)
 
 
 def schedule(graph: Graph) -> Schedule:

@@ -32,6 +32,11 @@ class Slot:
     offset: int | None = None  # in its device's arena, where the planner may put a temporary
 
     @property
+    def is_fresh(self) -> bool:
+        """Whether it is a result that the run allocates."""
+        return self.given is None and self.kept is not None
+
+    @property
     def is_temporary(self) -> bool:
         return self.given is None and self.kept is None
 
