@@ -1,4 +1,4 @@
-"""What the layers' files share: working precision, initial weights, and sizes along each axis."""
+"""What the layers' files share: working precision, initial weights, and checks of arguments."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 import lazygraph as lg
 
 from .. import random
+from ..ir import dtypes
 from ..tensor import shapes
 
 Sizes = int | Sequence[int]  # for all axes, or for each
@@ -49,3 +50,14 @@ def chosen(name: str, label: str, value: Any, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"{name}: {label} should be one of {', '.join(choices)}, got {value!r}")
     return value
+
+
+def checked_labels(labels: lg.Tensor, count: int) -> lg.Tensor:
+    """Indexing refuses a label that is past the last class, so a negative one is made so."""
+    labels = labels.astype(lg.int64, copy=False) if labels.dtype in dtypes.INTEGERS else labels
+    return lg.arange(count, device=labels.device)[lg.where(labels < 0, count, labels)]
+
+
+def is_class(labels: lg.Tensor, count: int) -> lg.Tensor:
+    """Bools with one more axis, on which only each label's own class is true."""
+    return lg.arange(count, device=labels.device) == labels[..., None]

@@ -10,7 +10,7 @@ import lazygraph as lg
 
 from .. import random
 from ..tensor import shapes
-from .common import chosen, initial, like, wide, written
+from .common import checked_labels, chosen, initial, is_class, like, wide, written
 from .module import Module, layer_of
 
 _PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -47,10 +47,8 @@ class Linear(Module):
 
 
 def one_hot(indices: Any, num_classes: int) -> lg.Tensor:
-    """Rows of the identity, so that a class past the last raises IndexError."""
-    indices = lg.asarray(indices)
-    classes = lg.arange(num_classes, device=indices.device)
-    return (classes[indices][..., None] == classes).astype(lg.int64)
+    """A class that is negative, or past the last, raises IndexError."""
+    return is_class(checked_labels(lg.asarray(indices), num_classes), num_classes).astype(lg.int64)
 
 
 def pad(x: lg.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> lg.Tensor:

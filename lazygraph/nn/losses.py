@@ -6,7 +6,7 @@ import lazygraph as lg
 
 from ..ir import dtypes
 from .activations import log_softmax, logsigmoid
-from .common import chosen, like, wide
+from .common import checked_labels, chosen, is_class, like, wide
 from .module import layer_of
 
 _LEAST_LOG = -100.0  # PyTorch's floor in binary_cross_entropy
@@ -109,21 +109,18 @@ def _of_labels(
             f"got {target.dtype}{list(target.shape)}"
         )
     count, target = logs.shape[-1], target.astype(lg.int64, copy=False)
-    classes, is_counted = lg.arange(count, device=logs.device), target != ignore_index
-    # Indexing refuses a label that is out of range, so a negative one is made so.
-    labels = classes[lg.where(is_counted, lg.where(target < 0, count, target), 0)]
+    is_counted = target != ignore_index
+    labels = checked_labels(lg.where(is_counted, target, 0), count)
     shares = lg.where(is_counted, 1 if weight is None else weight[labels], 0).astype(logs.dtype)
     # A selection has a gradient that fuses, where a gather's would be a scatter.
-    losses = -lg.where(classes == labels[..., None], logs, 0).sum(-1) * shares
+    losses = -lg.where(is_class(labels, count), logs, 0).sum(-1) * shares
     if smoothing:
         uniform = -(logs if weight is None else logs * weight).mean(-1)
         losses = (1 - smoothing) * losses + smoothing * uniform
     losses = lg.where(is_counted, losses, 0)
-    return (
-        losses.sum() / shares.sum()
-        if reduction == "mean"
-        else _reduced(name, losses, logs, reduction)
-    )
+    if reduction == "mean":  # of the rows that count, by their classes' weights
+        return losses.sum() / shares.sum()
+    return _reduced(name, losses, logs, reduction)
 
 
 def nll_loss(
@@ -161,9 +158,8 @@ def cross_entropy(
         )
     shares = _classes_last(name, _matching(name, x, target), None)
     shares = shares * (1 - smoothing) + smoothing / logs.shape[-1]
-    return _reduced(
-        name, -(logs * (shares if weight is None else shares * weight)).sum(-1), x, reduction
-    )
+    shares = shares if weight is None else shares * weight
+    return _reduced(name, -(logs * shares).sum(-1), x, reduction)
 
 
 BCELoss = layer_of("BCELoss", binary_cross_entropy, inputs=2)

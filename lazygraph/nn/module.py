@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import lazygraph as lg
 
@@ -12,6 +12,8 @@ from ..ir import dtypes
 from ..runtime.device import Device
 from ..tensor.core.writing import writable
 from ..tensor.jit.watching import Switch, Watched
+
+T = TypeVar("T")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -78,9 +80,13 @@ class Module(Watched):
         return (child for _, child in self.named_children())
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This one and all within it. A shared layer comes once, under its first name."""
+        return _once(self._paths(prefix))
+
+    def _paths(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         yield prefix, self
         for name, child in self.named_children():
-            yield from child.named_modules(f"{prefix}.{name}".lstrip("."))
+            yield from child._paths(f"{prefix}.{name}".lstrip("."))
 
     def modules(self) -> Iterator[Module]:
         return (module for _, module in self.named_modules())
@@ -111,7 +117,7 @@ class Module(Watched):
     def _slots(self) -> list[_Slot]:
         return [
             _Slot(f"{prefix}.{name}".lstrip("."), module, name, value)
-            for prefix, module in self.named_modules()
+            for prefix, module in self._paths()
             for name, value in vars(module).items()
             if isinstance(value, lg.Tensor)
         ]
@@ -181,11 +187,16 @@ def _layers(name: str, value: Any) -> Iterator[tuple[str, Module]]:
 
 
 def _named(slots: Iterable[_Slot], remove_duplicate: bool) -> Iterator[tuple[str, lg.Tensor]]:
+    pairs = ((slot.key, slot.tensor) for slot in slots)
+    return _once(pairs) if remove_duplicate else pairs
+
+
+def _once(named: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
     seen: set[int] = set()
-    for slot in slots:
-        if not (remove_duplicate and id(slot.tensor) in seen):
-            seen.add(id(slot.tensor))
-            yield slot.key, slot.tensor
+    for name, value in named:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
 
 
 def _converted(x: lg.Tensor, device: Any, dtype: Any) -> lg.Tensor:

@@ -273,8 +273,16 @@ def test_pad_and_one_hot(thorough_device):
     assert functional.one_hot(classes, 3).tolist() == expected.tolist()
     with pytest.raises(IndexError):
         functional.one_hot(classes, 2).numpy()
+    with pytest.raises(IndexError):
+        functional.one_hot(-lg.asarray(classes), 3).numpy()
 
 
 def test_real_labels_are_named_as_the_cause():
     with pytest.raises(ValueError, match=r"expected integer labels .* got float32\[2\]"):
         functional.cross_entropy(lg.ones((2, 4)), lg.zeros(2))
+
+
+def test_a_shared_layer_is_listed_once_and_saved_under_each_name():
+    ours, theirs = (kind.Sequential(*[kind.Linear(2, 2)] * 2) for kind in (nn, torch.nn))
+    assert dict(ours.named_modules()).keys() == dict(theirs.named_modules()).keys()
+    assert list(ours.state_dict()) == list(theirs.state_dict())

@@ -110,7 +110,7 @@ class Launch:
             )
         if not program.written:
             rebound = rebinding.uses(inspect.unwrap(self.function).__code__).assigned
-            for name in sorted(rebound & self.tensors.keys()):
+            if name := min(rebound & self.tensors.keys(), default=None):
                 raise KernelError(
                     f"{self.name}: it stores nothing, since `{name} = ...` only rebinds a name; "
                     f"write `{name}[i] = ...`"
