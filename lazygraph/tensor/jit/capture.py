@@ -79,7 +79,10 @@ class Capture:
         self._constants = [(s, x.buffer) for s, x in evaluation.given.items() if x not in number]
         self._frame, self._moves = executable.frame(()), -1
 
-        self._traced, self._variables = traced.variables, dict(evaluation.variables)
+        # Each of the plan's variables comes from an argument, or was bound inside the function.
+        self._traced, planned = traced.variables, evaluation.variables
+        self._passed = [(planned[old], at) for at, old in enumerate(self._traced) if old in planned]
+        self._bound = {new: old.value or 0 for old, new in planned.items()}
         self._margins, self._checks = trace.margins, trace.checks
         self._switches = Switches(trace.switches.values()) if trace.switches else None
         places = {evaluation.kept[slot]: at for at, slot in enumerate(executable.fresh)}
@@ -95,7 +98,7 @@ class Capture:
     def replay(self, arguments: Arguments) -> Any:
         """Every call comes this way, so it has plain loops: a comprehension costs a call."""
         storages = arguments.storages
-        values = self._values(arguments) if self._traced or self._variables else {}
+        values = self._values(arguments) if self._traced or self._bound else {}
         for storage in storages:
             if storage.state.buffer is None:
                 evaluate([storage.state for storage in storages])
@@ -122,13 +125,20 @@ class Capture:
 
     def _values(self, arguments: Arguments) -> dict[Variable, int]:
         """The plan's run-time integers, once they have passed the checks that the trace made."""
-        values = _Values(zip(self._traced, map(_value_of, arguments.variables)))
+        given = [*map(_value_of, arguments.variables)]
+        if self._margins or self._checks:
+            self._check(_Values(zip(self._traced, given)))
+        values = self._bound.copy()
+        for variable, at in self._passed:
+            values[variable] = given[at]
+        return values
+
+    def _check(self, values: _Values) -> None:
         for margin, message in self._margins.items():
             if integers.evaluate(margin, values) < 0:
                 raise IndexError(message)
         for check in self._checks:
             check(values)
-        return {new: values[old] for old, new in self._variables.items()}
 
     def _rebind(self) -> None:
         """Some captured storage has been written outside a replay. Find the buffers again."""
