@@ -19,7 +19,8 @@ from ...lang.rewrite import Rewriter
 from ...lang.target import Target
 
 _MOST_REGROUPED = 64 * 128  # elements of a result that passes through local memory to be stored
-_FEW_ROWS = 4  # up to here, transposing the other operand costs more than the product does
+FEW_ROWS = 8  # up to here, transposing the other operand costs more than the product does
+_SHALLOW = 64  # below this depth, adding up the lanes of each sum costs as much as the sum
 _DEEP = 256  # from this depth on, transposing a product's result costs little
 
 
@@ -126,7 +127,7 @@ class _Chooser(Rewriter):
         """It needs vectors along the right operand's columns, and only scalars of the left."""
         (rows, columns), left, right, depth = dot.axes, dot.left, dot.right, dot.depth
         if _runs_along(right, depth):
-            if rows.extent <= _FEW_ROWS:
+            if rows.extent <= (FEW_ROWS if depth.extent >= _SHALLOW else FEW_ROWS // 2):
                 return self._as_sum(dot)
             # One of them must be transposed: a far smaller one, or one that the loop leaves alone.
             is_small = 4 * rows.extent <= columns.extent and depth.extent >= _DEEP

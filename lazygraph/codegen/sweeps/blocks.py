@@ -21,6 +21,7 @@ from .multiply import along_depth, most_rows, multiply_add
 from .points import Point
 from .sweeper import Sweeper
 
+_SHORT_ROW = 1024  # bytes; such rows are fetched several ahead, and longer ones further along
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 
 
@@ -156,8 +157,7 @@ class _Blocks:
             return
         access = self.sweeper.global_access(stream, point)
         if not isinstance(dot, ByteDot):
-            is_panel = access.width * stream.dtype.itemsize == share
-            emitter.prefetch(access, PANEL_DISTANCE if is_panel else DISTANCE)
+            emitter.prefetch(access, PANEL_DISTANCE if share <= _SHORT_ROW else DISTANCE)
             return
         lines = ceil_div(share, LINE)
         for line in range(lines * part // parts, lines * (part + 1) // parts):

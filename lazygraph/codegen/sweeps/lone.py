@@ -15,6 +15,7 @@ from ..passes.nests import shared_nests
 from ..passes.products import Stage
 from ..passes.spread import project, vectorised
 from .blocks import lower_in_blocks
+from .inner_products import are_inner_products, lower_inner_products
 from .lowering import Lowering, tile_of
 from .points import Point
 from .reduce import reduce_in_thread, start_total
@@ -76,7 +77,9 @@ class LoneLowering(Lowering):
 
     def _tile(self, root: Value | Assign) -> None:
         sweeper, layout, home = self.sweeper, self.layouts.of_sweep[root], self.home(tile_of(root))
-        if isinstance(root, Reduce):
+        if isinstance(root, Reduce) and are_inner_products(sweeper, root):
+            lower_inner_products(sweeper, root, home)
+        elif isinstance(root, Reduce):
             with sweeper.sweep(project(layout, root.axes)) as point:
                 place = sweeper.tile_access(root, point, home)
                 sweeper.store(place, reduce_in_thread(sweeper, root, point))

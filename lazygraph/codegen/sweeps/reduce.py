@@ -88,7 +88,7 @@ def _combine_slots(sweeper: Sweeper, root: Reduce, slots: Home, count: int, home
         sweeper.store(sweeper.tile_access(root, point, home), emitter.get(total))
 
 
-def _factors(root: Reduce) -> tuple[Value, ...]:
+def factors_of(root: Reduce) -> tuple[Value, ...]:
     """Those of a sum of products, which multiply-adds can compute."""
     if root.op is not Math.ADD or root.dtype not in dtypes.FLOATS:
         return ()
@@ -108,7 +108,7 @@ class Total:
     def add(self, point: Point) -> None:
         sweeper, root = self.sweeper, self.root
         so_far = sweeper.emitter.get(self.variable)
-        if root.operand not in sweeper.homes and (factors := _factors(root)):
+        if root.operand not in sweeper.homes and (factors := factors_of(root)):
             a, b = (sweeper.value(factor, point) for factor in factors)
             updated = a.fma(b, so_far)
         elif isinstance(quads := root.operand, Quads) and quads not in sweeper.homes:
