@@ -75,13 +75,21 @@ class _Request(NamedTuple):
         return f"calls {kind.name.lower()} on {self.span} of {_DTYPES[self.dtype]}{source}"
 
 
+class _Arrival(NamedTuple):
+    """What a rank tells the others when it comes to a collective."""
+
+    turn: int
+    request: _Request
+    is_spoilt: bool
+
+
 class _Result(NamedTuple):
     data: bytes
     fault: Message | None
 
 
 _WORDS = len(_Request._fields)
-_HEADER = struct.Struct(f"<{1 + _WORDS}q")  # the turn, then the request; a byte follows for a fault
+_HEADER = struct.Struct(f"<{2 + _WORDS}q")  # of an `_Arrival`
 _SOURCE = """
 define void @body(i64 %task, i64 %function, ptr %turn, ptr %data, i64 %nbytes, {request}) {{
   %host = inttoptr i64 %function to ptr
@@ -89,7 +97,7 @@ define void @body(i64 %task, i64 %function, ptr %turn, ptr %data, i64 %nbytes, {
   ret void
 }}""".format(request=", ".join(f"i64 %{name}" for name in _Request._fields))
 
-_done = np.zeros(1, np.int64)
+_done = np.zeros(1, np.int64)  # the memory of `_turn`: how many collectives have had their turn
 with untraced():
     _turn = lg.asarray(_done, device="cpu", copy=False)
 # A read on the host inside `grad` runs a copy of the graph, counter and all, perhaps on one rank
@@ -99,14 +107,15 @@ _early: dict[int, _Result] = {}
 
 def _meet(turn: int, request: _Request, fault: Message | None = None) -> Message | None:
     """Wait until every rank has come to this request. Gives the first of their faults."""
-    own = _HEADER.pack(turn, *request)
-    arrived = np.empty((size(), len(own) + 1), np.uint8)
-    _wait_for(world.Iallgather(sent := own + bytes([bool(fault)]), arrived))
-    if arrived.tobytes() == sent * size() and not fault:
+    own = _HEADER.pack(turn, *request, bool(fault))
+    everyones = bytearray(len(own) * size())
+    _wait_for(world.Iallgather(own, everyones))
+    if everyones == own * size() and not fault:
         return None
-    if (headers := arrived[:, :-1].tobytes()) != own * size():
-        abort(_disagreement(list(_HEADER.iter_unpack(headers))))
-    source = int(arrived[:, -1].argmax())
+    rows = _HEADER.iter_unpack(everyones)
+    arrivals = [_Arrival(row[0], _Request(*row[1:-1]), row[-1]) for row in rows]
+    _check_agreement(arrivals)
+    source = next(number for number, arrival in enumerate(arrivals) if arrival.is_spoilt)
     text, error = world.bcast(fault and (str(fault), fault.error), source)
     return fault or Message.of(f"on rank {source}, {text}", error)
 
@@ -119,12 +128,14 @@ def _wait_for(arrival: Any) -> None:
             time.sleep(min(waited / 16, _LONGEST_NAP))
 
 
-def _disagreement(headers: list[tuple[int, ...]]) -> str:
-    other = next(at for at, header in enumerate(headers) if header != headers[0])
-    first, second = (str(_Request(*headers[at][1:])) for at in (0, other))
-    if first == second:
-        second += ", in another shape" if headers[0][0] == headers[other][0] else ", out of turn"
-    return f"ranks disagree: rank 0 {first}, but rank {other} {second}"
+def _check_agreement(arrivals: list[_Arrival]) -> None:
+    first = arrivals[0]
+    for number, other in enumerate(arrivals):
+        if (other.turn, other.request) != (first.turn, first.request):
+            deed = str(other.request)
+            if deed == str(first.request):
+                deed += ", in another shape" if other.turn == first.turn else ", out of turn"
+            abort(f"ranks disagree: rank 0 {first.request}, but rank {number} {deed}")
 
 
 def _communicate(memory: Any, request: _Request) -> None:

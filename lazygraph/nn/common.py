@@ -15,6 +15,7 @@ from ..ir import dtypes
 from ..tensor import shapes
 
 Sizes = int | Sequence[int]  # for all axes, or for each
+PADDINGS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}  # as `lg.pad` has them
 
 
 def wide(x: lg.Tensor) -> lg.Tensor:

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Self
 import lazygraph as lg
 
 from ..tensor import shapes
-from .common import Sizes, chosen, initial, like, per_axis, wide
+from .common import PADDINGS, Sizes, chosen, initial, like, per_axis, wide
 from .module import Module
 from .windows import Window, windows_of
 
-_PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = {"zeros": "constant", **PADDINGS}
 
 
 def _windows(
@@ -60,6 +60,7 @@ def _convolve(
     patches = lg.pad(lg.moveaxis(x, 1, -1), widths, _PAD_MODES[padding_mode]).contiguous()
     for axis, window in reversed(list(enumerate(windows, 1))):
         patches = window.slide(patches, axis)
+    # From a place and a tap for each axis in turn, to all the places and then all the taps.
     patches = patches.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
 
     result = _product(patches, lg.moveaxis(weight, 1, -1), places, groups, precision)

@@ -10,10 +10,10 @@ import lazygraph as lg
 
 from .. import random
 from ..tensor import shapes
-from .common import checked_labels, chosen, initial, is_class, like, wide, written
+from .common import PADDINGS, checked_labels, chosen, initial, is_class, like, wide, written
 from .module import Module, layer_of
 
-_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PADDINGS = {"constant": "constant", **PADDINGS}
 
 
 def linear(

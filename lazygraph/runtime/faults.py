@@ -158,7 +158,8 @@ def _spread(
             inherited = _first_message(marks, reads - {index}) or received.get(number)
             if message := inherited or own:
                 is_skipped_write = not inherited and step.is_custom and not slot.is_blank
-                lasting = slot.given is None and not is_skipped_write
+                is_exchanged = number in received and index in reads  # and so new throughout
+                lasting = is_exchanged or (slot.given is None and not is_skipped_write)
                 marks[index] = old if old and old.lasting else Fault(message, lasting)
             elif index not in reads and step.overwrites(region, slot):
                 marks[index] = None
@@ -192,6 +193,8 @@ class Relay:
 
     def outgoing(self) -> Message | None:
         """What has spoilt the data of the collective whose turn it is, if anything has."""
+        if not alive and len(self._outcomes) == 1:  # as nearly always
+            return None
         steps, number = self._schedule.steps, self._waiting[0]
         marks = _spread(self._schedule, steps[:number], self._outcomes, self._statuses)
         return _first_message(marks, (x.slot for x in steps[number].accesses if not x.writes))

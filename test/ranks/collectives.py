@@ -188,6 +188,32 @@ def check_a_fault_reaches_every_result_that_depends_on_it():
         same(run(good)[0][0], everyones.sum(0)[:1])
 
 
+def check_a_fault_in_a_collective_that_ran_early_for_a_look_inside_grad():
+    _, x = data(4)
+
+    def loss(x):
+        total = all_reduce(x[lg.asarray([9 * (RANK == 1)])])
+        if RANK == 0:
+            with pytest.raises(IndexError, match="on rank 1"):
+                total.numpy()
+        return total.sum()
+
+    with scrambled(RANK):
+        value, _ = lg.value_and_grad(loss)(x)
+        with pytest.raises(IndexError):
+            value.item()
+        distributed.barrier()
+
+
+def check_a_fault_stays_in_a_result_whose_buffer_was_filled_beforehand():
+    picked = data(4)[1][lg.asarray([9 * (RANK == 1)])]
+    gathered = all_gather(picked)
+    lg.jit(lambda: picked + 1)()  # which evaluates the store of this rank's part, and no more
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            gathered.numpy()
+
+
 def check_a_fault_from_an_earlier_run_that_only_one_rank_reads():
     everyones, x = data(4)
     power = lg.asarray([2]) ** lg.asarray([-1 if RANK == 1 else 1])
