@@ -9,6 +9,7 @@ import statistics
 from functools import cache
 
 import numpy as np
+from measuring import heading, rounded, row, seconds
 
 import lazygraph as lg
 from lazygraph.ir.quantization import FORMATS
@@ -59,16 +60,28 @@ def rates(model, length):
     return length / prefill, DECODED / decode
 
 
+def sampled_rate(model):
+    """Tokens a second from an empty state, with a temperature, top-k and top-p."""
+
+    def generate():
+        model.reset()
+        list(model.generate([1], DECODED, 0.8, ignore_eos=True, top_k=40, top_p=0.9, seed=0))
+
+    return DECODED / statistics.median([seconds(generate) for _ in range(REPEATS + 1)][1:])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="opencl")
     parser.add_argument("formats", nargs="*", default=["bf16", "q8_0", "q4_k_m"])
     options = parser.parse_args()
     print(lg.get_device(options.device).description)
+    later = f"Prefill of {PROMPT:,}", f"Decode of the next {DECODED}"
+    heading("Weights", f"Decode of {DECODED}, from empty", "The same, sampled", *later)
     for mix in options.formats:
         model = load(mix, options.device)
         (_, decode), (prefill, late) = rates(model, 1), rates(model, PROMPT)
-        print(f"{mix}: decode {decode:,.0f}; prefill {prefill:,.0f}, then decode {late:,.0f}")
+        row(mix.upper(), *map(rounded, (decode, sampled_rate(model), prefill, late)))
 
 
 if __name__ == "__main__":

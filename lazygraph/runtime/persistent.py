@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from ..codegen.lower import lower
 from ..codegen.opencl.persistent import CHUNK, Persistent, Stream, Turn, teams_for
 from ..codegen.opencl.team import TeamEmitter
 from ..ir.integers import ceil_div, greatest
+from ..ir.region import Region
 from ..lang.program import Footprint, Program
-from ..lang.work import certain_reads
+from ..lang.work import certain_reads, measure
 from .device import HEADER, Device, Kernel, rows
 
 _MIN_ROWS = 8
@@ -29,14 +31,11 @@ class _Row(NamedTuple):
     kernel: Kernel
     record: int
 
-    @property
-    def moved(self) -> int:
-        return sum(region.nbytes for _, region, _ in self.kernel.program.accesses)
-
-    def at(self, words: list[int]) -> Iterator[Footprint]:
-        """Its accesses, by their addresses in this table."""
+    def spans(self, words: list[int]) -> Iterator[Footprint]:
+        """For each of its accesses, a stretch of this table's addresses that holds it."""
         for number, region, writes in self.kernel.program.accesses:
-            yield Footprint(number, region.shifted(words[self.record + number]), writes)
+            start = words[self.record + number] + region.start
+            yield Footprint(number, Region.whole(region.stop - region.start).shifted(start), writes)
 
     @property
     def streamed(self) -> int:
@@ -99,21 +98,29 @@ def _gains(every: list[_Row], units: int) -> bool:
         len(every) >= _MIN_ROWS
         and len(codes) <= _MAX_FUNCTIONS
         and all(code.is_divisible for code in codes)
-        and sum(row.moved for row in every) <= _MAX_MEAN_BYTES * len(every)
+        and sum(_most_moved(row.kernel.program) for row in every) <= _MAX_MEAN_BYTES * len(every)
         # Otherwise a row's tasks would queue up, where launched they run side by side.
         and all(teams_for(row.kernel.code) > 1 or row.tasks <= units for row in every)
     )
+
+
+@lru_cache(maxsize=256)
+def _most_moved(program: Program) -> int:
+    """Bytes. A gather counts for what it takes, and not for all that it could."""
+    return measure(program, [variable.greatest for variable in program.variables]).nbytes
 
 
 def _settled(phases: list[list[_Row]], words: list[int]) -> dict[Program, set[int]]:
     """Each program's parameters that the phase before it never writes, wherever it is called."""
     settled: dict[Program, set[int]] = {}
     for before, phase in pairwise([[], *phases]):
-        written = [region for row in before for _, region, writes in row.at(words) if writes]
+        written = [region for row in before for _, region, writes in row.spans(words) if writes]
         for row in phase:
             program = row.kernel.program
             numbers = settled.setdefault(program, set(range(len(program.parameters))))
-            numbers -= {n for n, region, _ in row.at(words) if any(map(region.overlaps, written))}
+            numbers -= {
+                n for n, region, _ in row.spans(words) if any(map(region.overlaps, written))
+            }
     return settled
 
 

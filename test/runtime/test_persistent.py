@@ -10,6 +10,7 @@ from conftest import open_opencl
 import lazygraph as lg
 from lazygraph.codegen.lower import lower
 from lazygraph.codegen.sweeps.hoisted import HoistedLowering
+from lazygraph.llm.sampling import Sampler, choose
 from lazygraph.nn.functional import gated_delta_rule, linear, rms_norm, sigmoid
 from lazygraph.runtime.device import HEADER, rows
 from lazygraph.runtime.opencl import OpenCL
@@ -55,6 +56,15 @@ def test_each_weight_is_prefetched_once_and_a_gathered_table_never(planned):
         counts[table[stream.pointer]][stream.offset : stream.offset + stream.nbytes] += 1
     assert all((counts[address] == 1).all() for address in addresses[:12])
     assert addresses[12] not in counts
+
+
+def test_an_index_that_comes_from_data_does_not_make_a_kernel_seem_long(monkeypatch):
+    device, runs = open_opencl(), []
+    sampler = Sampler(device, temperature=0.5, seed=0)
+    token = choose(lg.empty(5000, device=device).realize(), sampler.draw(0))
+    monkeypatch.setattr(device, "run", lambda *run: runs.append(run[:2]) or [])
+    token.realize()
+    assert chain(device, *runs[0], UNITS)
 
 
 def test_a_row_reads_early_only_what_the_phase_before_leaves_alone(monkeypatch):
