@@ -22,9 +22,10 @@ from ..schedule.freelist import FreeList
 from ..settings import settings
 from . import quotas
 from .cache import COMPILER, on_disk
-from .device import Buffer, Check, Device, Failures, Kernel, Slab, rows
+from .device import Buffer, Device, Kernel, Slab
 from .native import load_native
 from .pool import pool
+from .table import Check, Failures, rows
 
 _SLAB_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -19,51 +19,20 @@ from ..schedule.freelist import FreeList, padded
 from ..settings import settings
 from .cache import Recent
 from .interrupts import Uninterrupted
+from .status import Status
+from .table import Check, Failures
 
-T = TypeVar("T")
 _SMALL_BYTES = 1 << 16
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
 
 
 @dataclass(eq=False)
 class Slab:
+    """One large allocation from the system or the driver."""
+
     memory: Any
     address: int
     free: FreeList
-
-
-class Fault(NamedTuple):
-    """Why a buffer's contents are not the program's."""
-
-    message: str
-    lasting: bool  # otherwise a write was skipped, and the buffer is usable once that is reported
-
-
-class Later(ABC, Generic[T]):
-    """What a device will tell the host, once it is through the work that was queued before."""
-
-    @property
-    @abstractmethod
-    def is_ready(self) -> bool: ...
-
-    @abstractmethod
-    def result(self) -> T:
-        """Waits if it must."""
-
-
-class Demand:
-    """Shared by the buffers that one result of a plan has, run after run."""
-
-    runs = 0  # how many more will expect the host to read it
-
-
-class Status:
-    """What the host knows of a buffer's contents. Holding it keeps no device memory."""
-
-    fault: Fault | None = None
-    writer = 0  # the number of the last run that wrote it and whose faults were not known at once
-    copy: Later[np.ndarray] | None = None  # of the whole buffer, on its way to the host
-    demand: Demand | None = None
 
 
 class Buffer:
@@ -83,30 +52,8 @@ class Buffer:
 class Kernel:
     program: Program
     code: Code
-    handle: Any
+    handle: Any  # what keeps it loaded
     entry: int = 0  # its function's address on a CPU; on OpenCL this word is the error word
-
-
-class Launch(NamedTuple):
-    """One row of a table: these words, then the kernel's argument record."""
-
-    entry: int
-    tasks: int
-    waits: int  # 1 if all earlier rows must be done before this one starts
-    words: int  # in the record
-
-
-HEADER = len(Launch._fields)
-
-
-class Check(NamedTuple):
-    """A row of a table whose kernel may meet an index out of range."""
-
-    row: int
-    record: int  # the word that its arguments start at
-
-
-Failures = list[int] | Later[list[int]]  # the rows that did
 
 
 class Device(ABC):
@@ -119,7 +66,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.slabs: list[Slab] = []
-        self.released: deque[tuple[Slab, int, int]] = deque()
+        self.released: deque[tuple[Slab, int, int]] = deque()  # each with an offset and a size
         self._kernels: Recent[Kernel] = Recent(1024)
 
     def __repr__(self) -> str:
@@ -155,22 +102,27 @@ class Device(ABC):
             if (start := slab.free.take(padded(nbytes))) is not None:
                 break
         else:
-            self.drop_empty_slabs(0)
-            used = sum(slab.free.used for slab in self.slabs)
-            new = self.new_slab(padded(nbytes)) if used + nbytes <= self.memory else None
-            if new is None:
-                raise MemoryError(
-                    f"cannot allocate {nbytes:,} bytes on {self}, "
-                    f"which has {self.memory:,} with {used:,} in use"
-                )
-            self.slabs.append(slab := new)
+            slab = self._add_slab(nbytes)
             start = slab.free.take(padded(nbytes))
         buffer = Buffer(self, slab, start or 0, nbytes)
         if settings.poison:
             self.upload(buffer, np.full(nbytes, 0xFF, np.uint8))
         return buffer
 
+    def _add_slab(self, nbytes: int) -> Slab:
+        self.drop_empty_slabs(0)
+        used = sum(slab.free.used for slab in self.slabs)
+        slab = self.new_slab(padded(nbytes)) if used + nbytes <= self.memory else None
+        if slab is None:
+            raise MemoryError(
+                f"cannot allocate {nbytes:,} bytes on {self}, "
+                f"which has {self.memory:,} with {used:,} in use"
+            )
+        self.slabs.append(slab)
+        return slab
+
     def drop_empty_slabs(self, spare: int) -> None:
+        """All but `spare` bytes of them."""
         for slab in [slab for slab in self.slabs if not slab.free.used]:
             spare -= slab.free.size
             if spare < 0:
@@ -236,12 +188,3 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
-
-
-def rows(table: list[int]) -> list[tuple[int, int]]:
-    """Where each row of a table starts, and its number of tasks."""
-    found, at = [], 0
-    while at < len(table):
-        found.append((at, table[at + 1]))
-        at += HEADER + table[at + HEADER - 1]
-    return found

@@ -14,9 +14,11 @@ from ..ir.origin import Origin
 from ..lang.work import measure
 from ..schedule import Schedule
 from . import faults, profile
-from .device import HEADER, Buffer, Demand, Failures, rows
+from .device import Buffer
 from .interrupts import Uninterrupted
 from .linking import FrameLayout, Owner, Poison, Table, Transfer, link
+from .status import Demand
+from .table import HEADER, Failures, rows
 
 Given = Collection[tuple[int, Buffer]]  # slots, each with its buffer
 

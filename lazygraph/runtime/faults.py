@@ -20,14 +20,16 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..ir.origin import Origin, line_of
 from ..ir.uop import Op
 from ..lang.instructions import Check, flatten
 from ..schedule import Schedule
 from ..schedule.steps import Step
-from .device import Buffer, Failures, Fault, Later, Status
+from .device import Buffer
+from .status import Fault, Later, Status
+from .table import Failures
 
 
 class Message(str):
@@ -68,7 +70,7 @@ _numbers = itertools.count(1)
 
 
 def _current(status: Status) -> Fault | None:
-    fault: Any = status.fault
+    fault = status.fault
     if fault and not fault.lasting and fault.message.was_raised:
         status.fault = None
     return status.fault
@@ -80,8 +82,7 @@ def report(buffer: Buffer) -> None:
         _settle_oldest()
     if _current(buffer.status):
         settle()  # what is queued already has used the data while it was marked
-    fault: Any = _current(buffer.status)
-    if fault:
+    if fault := _current(buffer.status):
         fault.message.was_raised = True
         raise fault.message.error(str(fault.message))
 
@@ -166,7 +167,7 @@ def _spread(
     return marks
 
 
-def _first_message(marks: Mapping[int, Any], slots: Iterable[int]) -> Message | None:
+def _first_message(marks: Mapping[int, Fault | None], slots: Iterable[int]) -> Message | None:
     return next((mark.message for slot in slots if (mark := marks.get(slot))), None)
 
 

@@ -23,7 +23,8 @@ from ..lang.program import Native
 from ..schedule import Schedule
 from ..schedule.steps import Step
 from ..settings import settings
-from .device import HEADER, Check, Device, Kernel
+from .device import Device, Kernel
+from .table import HEADER, Check
 
 Owner = int | Device  # of a buffer: a slot, or the device whose arena it is
 

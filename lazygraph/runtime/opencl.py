@@ -15,6 +15,7 @@ from ..codegen.emitter import Code
 from ..codegen.opencl.emitter import OpenCLEmitter
 from ..codegen.opencl.nvidia import HIDDEN, NvidiaEmitter, revealed
 from ..codegen.opencl.persistent import Persistent
+from ..codegen.opencl.portable import PortableEmitter
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
 from ..lang.program import Native, Program
@@ -22,15 +23,16 @@ from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings
 from .cache import Recent, on_disk
-from .device import HEADER, Buffer, Check, Device, Failures, Kernel, Slab, rows
+from .device import Buffer, Device, Kernel, Slab
 from .persistent import chain
 from .staging import SLOT_BYTES, Staging
+from .table import HEADER, Check, Failures, rows
 
 _FIRST_SLAB = 256 << 20
 _MAX_GROUPS = 1 << 20
-_PERSIST_AFTER = 3
+_PERSIST_AFTER = 3  # runs of a table
 _UNKNOWN = -(1 << 63) + 1  # no word of a table
-_ASYNC_BYTES = 1 << 20
+_ASYNC_BYTES = 1 << 20  # the largest upload that the host does not wait for
 _EXPECTED_RUNS = 4  # after a result was read, so many more runs send theirs to the host unasked
 
 
@@ -52,9 +54,8 @@ def target_of(device: Any) -> Target:
     nvidia = "cl_nv_device_attribute_query" in device.extensions
     generation = device.compute_capability_major_nv if nvidia else 0
     # Hopper's driver reports 48 KB of local memory, but grants a static array all that there is.
-    tiles, local = (
-        (HOPPER_TILES, 226 << 10) if generation == 9 else (TENSOR_CORE_TILES, device.local_mem_size)
-    )
+    local = 226 << 10 if generation == 9 else device.local_mem_size
+    tiles = HOPPER_TILES if generation == 9 else TENSOR_CORE_TILES
     return Target(
         tiles if generation >= 8 else GPU_TILES,
         threads=128,
@@ -114,7 +115,7 @@ class OpenCL(Device):
         return self._queue
 
     def emitter(self) -> OpenCLEmitter:
-        return (NvidiaEmitter if target_of(self.device).mma else OpenCLEmitter)(self.is_gpu)
+        return (NvidiaEmitter if target_of(self.device).mma else PortableEmitter)(self.is_gpu)
 
     def wrap(self, program: Native) -> Code:
         if program.threads > (most := self.device.max_work_group_size):
@@ -158,9 +159,8 @@ class OpenCL(Device):
             if free and nbytes <= size <= limit:
                 try:
                     memory = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
-                    cl.enqueue_copy(
-                        self.queue, memory, np.zeros(1)
-                    )  # drivers allocate at first use
+                    # Drivers allocate, and so fail, only at first use.
+                    cl.enqueue_copy(self.queue, memory, np.zeros(1))
                 except cl.MemoryError:
                     continue
                 return Slab(memory, min(free) << SLAB_SHIFT, FreeList(size))
@@ -232,6 +232,7 @@ class OpenCL(Device):
         launcher.binding = self._binding
 
     def _failures(self, checks: Sequence[Check]) -> Failures:
+        """Start to read the error words back. A kernel may have changed them in the table."""
         if not checks:
             return []
         first = checks[0].record

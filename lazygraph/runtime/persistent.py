@@ -18,7 +18,8 @@ from ..ir.integers import ceil_div, greatest
 from ..ir.region import Region
 from ..lang.program import Footprint, Program
 from ..lang.work import certain_reads, measure
-from .device import HEADER, Device, Kernel, rows
+from .device import Device, Kernel
+from .table import HEADER, WAITS, rows
 
 _MIN_ROWS = 8
 _MAX_FUNCTIONS = 96  # the driver's compile time grows faster than their number
@@ -56,7 +57,8 @@ def chain(
         return None
     phases: list[list[_Row]] = []
     for row in every:
-        phases += [[]] * (not phases or words[row.record - 2])
+        if not phases or words[row.record - HEADER + WAITS]:
+            phases.append([])
         phases[-1].append(row)
     codes = {
         program: lower(program, device.target, TeamEmitter(), settled)

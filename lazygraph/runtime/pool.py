@@ -16,6 +16,7 @@ from ..ir.integers import round_up
 from .native import load_native
 from .pool_code import FIELD_WORDS, FIELDS, pool_source
 from .quotas import default_threads
+from .table import TASKS
 
 _MAX_THREADS = 1024
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)  # which takes ints and bytes fastest
@@ -52,7 +53,7 @@ class Pool:
     def run(self, table: np.ndarray, rows: int, errors: np.ndarray | None, scratch: int) -> None:
         if scratch > self._scratch_bytes:
             self._grow_scratch(scratch)
-        share = rows > 1 or table.item(1) > 1
+        share = rows > 1 or table.item(TASKS) > 1
         if share and _HAS_AFFINITY and (core := self._libc.sched_getcpu()) != self._core:
             self._keep_workers_off(core)
         self._run(

@@ -16,7 +16,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from .device import HEADER, Launch
+from .table import HEADER, Launch
 
 # The pool's state is an array of words, with a cache line or more for each field.
 # After these comes a ticket for each thread.

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyopencl as cl
 
-from .device import Later
+from .status import Later
 
 T = TypeVar("T")
 SLOT_BYTES = 256 << 10

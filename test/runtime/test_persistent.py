@@ -12,9 +12,9 @@ from lazygraph.codegen.lower import lower
 from lazygraph.codegen.sweeps.hoisted import HoistedLowering
 from lazygraph.llm.sampling import Sampler, choose
 from lazygraph.nn.functional import gated_delta_rule, linear, rms_norm, sigmoid
-from lazygraph.runtime.device import HEADER, rows
 from lazygraph.runtime.opencl import OpenCL
 from lazygraph.runtime.persistent import chain
+from lazygraph.runtime.table import HEADER, rows
 
 UNITS = 7
 

@@ -68,13 +68,11 @@ class NvidiaEmitter(OpenCLEmitter):
 
     def _each_lane(self, text: str, result: DType, *values: Register) -> Register:
         width = max(value.width for value in values)
-        lanes = [
-            self.asm(
-                text, [result], [_operand(self.part(self.splat(v, width), n, 1)) for v in values]
-            )
-            for n in range(width)
-        ]
-        return Register(self, tuple(lane.code[0] for (lane,) in lanes), result, width)
+        lanes = []
+        for lane in range(width):
+            inputs = [_operand(self.part(self.splat(value, width), lane, 1)) for value in values]
+            lanes += self.asm(text, [result], inputs)[0].code
+        return Register(self, tuple(lanes), result, width)
 
     def _local(self, access: Access) -> str:
         return f'"r"((uint)(ulong){self.address(access)})'

@@ -1,0 +1,46 @@
+"""The format of a table: the 64-bit words that tell a device which kernels to run, and on what.
+
+`linking` writes it. The CPU's pool and the OpenCL wrappers read it as it is.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .status import Later
+
+
+class Launch(NamedTuple):
+    """One row of a table: these words, then the kernel's argument record."""
+
+    entry: int  # see `Kernel`
+    tasks: int
+    waits: int  # 1 if all earlier rows must be done before this one starts
+    words: int  # in the record
+
+
+HEADER = len(Launch._fields)
+TASKS, WAITS, _WORDS = map(Launch._fields.index, ("tasks", "waits", "words"))
+
+
+class Check(NamedTuple):
+    """A row of a table whose kernel may meet an index out of range."""
+
+    row: int
+    record: int  # the word that its arguments start at
+
+
+Failures = list[int] | Later[list[int]]  # the rows that did
+
+
+class Row(NamedTuple):
+    start: int  # its first word
+    tasks: int
+
+
+def rows(table: list[int]) -> list[Row]:
+    found, at = [], 0
+    while at < len(table):
+        found.append(Row(at, table[at + TASKS]))
+        at += HEADER + table[at + _WORDS]
+    return found
