@@ -19,7 +19,7 @@ from ..ir import dtypes, integers
 from ..ir.symbol import variable, wrap
 from ..lang.axes import Computed
 from ..lang.target import SortTiles
-from . import padding
+from . import creation, manipulation
 from .kernel import kernel
 from .tensor import Tensor
 
@@ -31,8 +31,7 @@ def sorted_rows(words: Tensor) -> Tensor:
     """Each row, along the last axis, in ascending order."""
     size, tiles = words._view.shape[-1], words.device.target.tiles.sort
     length = 1 << (integers.greatest(size) - 1).bit_length()
-    widths = [(0, 0)] * (words.ndim - 1) + [(0, wrap(length - size))]
-    words = padding.pad(words, widths, constant_values=dtypes.limits(words.dtype)[1])
+    words = padded(words, wrap(length - size))
     chunk = min(length, tiles.chunk // words.dtype.itemsize)
     chunks, within = wrap(integers.ceil_div(size, chunk)), _log2(chunk // tiles.lanes)
     sort_chunks(words, tiles, chunks, chunk, is_bitonic=False)
@@ -42,6 +41,13 @@ def sorted_rows(words: Tensor) -> Tensor:
             pass_over_rows(words, tiles, left, mirrors=steps == level)
         sort_chunks(words, tiles, chunks, chunk, is_bitonic=True)
     return words[..., : wrap(size)]
+
+
+def padded(words: Tensor, count: Any) -> Tensor:
+    """A copy, with so many of the greatest word after each row."""
+    last = dtypes.limits(words.dtype)[1]
+    end = creation.full((*words.shape[:-1], count), last, words.dtype, words.device)
+    return manipulation.concat([words, end], -1)
 
 
 def _log2(count: int) -> int:

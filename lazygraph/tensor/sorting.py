@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
-from . import bitonic, creation, elementwise, indexing, manipulation, padding, reductions, shapes
+from . import bitonic, creation, elementwise, indexing, manipulation, reductions, shapes
 from .tensor import Tensor
 from .tracing.recording import derivative_order
 
@@ -146,8 +146,7 @@ def _least_words(words: Tensor, count: int) -> Tensor:
     *rows, size = words.shape
     group = math.isqrt(size // count)
     if group > 2 and size > _FEW:
-        widths = [*[(0, 0)] * len(rows), (0, -size % group)]
-        padded = padding.pad(words, widths, constant_values=dtypes.limits(words.dtype)[1])
+        padded = bitonic.padded(words, -size % group)
         groups = padded.reshape(*rows, integers.ceil_div(size, group), group)
         best = bitonic.sorted_rows(reductions.min(groups, -1))[..., :count]
         chosen = indexing.take_along_axis(groups, ((best & _POSITION) // group)[..., None], -2)
