@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from ...ir.dtypes import DType
 from ...ir.integers import Atom, Int, Variable, leaves
 from ...ir.quantization import Encoding
 from ...ir.scalar import Math
+
+Domain = tuple[tuple[Variable, Int], ...]  # dimensions, outermost first, each with its size
 
 
 @dataclass(frozen=True)
@@ -79,12 +81,19 @@ class Fold(Term):
     variable: Variable
 
 
+class Sides(NamedTuple):
+    """Of a product. The dimensions that both operands have, as a batch, are in neither."""
+
+    rows: list[Variable]  # the dimensions that only its left operand has
+    columns: list[Variable]
+
+
 @dataclass(frozen=True)
 class Formula:
     """`parameter 0 [address] = terms[result]`, for every point of the domain."""
 
     name: str
-    domain: tuple[tuple[Variable, Int], ...]
+    domain: Domain
     terms: tuple[Term, ...]
     result: int
     address: Int
@@ -94,6 +103,22 @@ class Formula:
     @cached_property
     def folds(self) -> dict[int, Fold]:
         return {number: term for number, term in enumerate(self.terms) if isinstance(term, Fold)}
+
+    @cached_property
+    def products(self) -> list[Fold]:
+        return [fold for fold in self.folds.values() if len(fold.operands) == 2]
+
+    @cached_property
+    def sides(self) -> Sides:
+        """Of the first product, if there is one."""
+        if not self.products:
+            return Sides([], [])
+        left, right = (self.variables[operand] for operand in self.products[0].operands)
+        dimensions = [variable for variable, _ in self.domain]
+        return Sides(
+            rows=[variable for variable in dimensions if variable in left - right],
+            columns=[variable for variable in dimensions if variable in right - left],
+        )
 
     @cached_property
     def lookups(self) -> dict[Atom, int]:

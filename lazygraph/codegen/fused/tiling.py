@@ -26,9 +26,11 @@ from ...lang.program import Program
 from ...lang.target import Target
 from ...lang.values import Carry, Index, Tile
 from .decoding import Decoder, Operand
+from .division import Blocks
 from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
+from .merging import merge_dimensions
 from .rounding import byte_dot, store_rounded
-from .schedules import Blocks, divide, merge_dimensions
+from .schedules import divide
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ Needs: a tile program and its sweeps. A group of threads has other groups to hid
 from __future__ import annotations
 
 from ...ir import integers
-from ...lang.axes import Axis, at_start, axes_of, values_in, volume
+from ...lang.axes import Axis, Counter, at_start, axes_of, values_in, volume
 from ...lang.instructions import Dot, Instruction, Load, Loop, Reduce, Scratch, Store
 from ...lang.program import Program
 from .placement import Sweep
@@ -40,14 +40,22 @@ def after_product(dot: Dot, epilogue: list[Instruction]) -> list[Load | Store]:
 
 def each_trip(loop: Loop) -> list[Load | Store]:
     """The small ones that leap from one trip to the next."""
-    return [
-        access
-        for access in foreseeable(loop.body)
-        if (nbytes := volume(axes_of(access.address)) * access.dtype.itemsize) <= _SMALL
-        and abs(integers.stride(at_start(access.address), loop.counter) or 0)
-        * access.dtype.itemsize
-        >= max(2 * nbytes, LINE)
-    ]
+
+    def leaps(access: Load | Store) -> bool:
+        nbytes = volume(axes_of(access.address)) * access.dtype.itemsize
+        return nbytes <= _SMALL and abs(_leap(access, loop.counter)) >= max(2 * nbytes, LINE)
+
+    return list(filter(leaps, foreseeable(loop.body)))
+
+
+def _leap(access: Load | Store, counter: Counter) -> int:
+    """The bytes by which an access moves when the counter steps, or zero if that varies."""
+    return (integers.stride(at_start(access.address), counter) or 0) * access.dtype.itemsize
+
+
+def fastest_counter(program: Program) -> Counter | None:
+    """The one that tells a task from the next, which the same worker usually runs."""
+    return next((counter for counter in reversed(program.grid) if counter.stop != 1), None)
 
 
 def streams(
@@ -59,25 +67,28 @@ def streams(
     a task's last pass over rows that it has cached leaves the memory idle, so that one fetches the
     next task's.
     """
-    large = {}
-    for root, sweep in sweeps.items():
-        most = max((volume(load.axes) for load in sweep.loads), default=0)
-        once = (load for load in sweep.loads if volume(load.axes) == most)  # the rest are cached
-        if not isinstance(root, Dot):
-            large[root] = {load: distance for load in once if (distance := _distance(load, root))}
+    large = {root: _large_loads(root, sweep) for root, sweep in sweeps.items()}
     found = {root: dict(loads) if len(loads) == 1 else {} for root, loads in large.items()}
-    moving = [counter for counter in program.grid if counter.stop != 1]
-    for parameter in program.parameters if moving else ():
+    if (counter := fastest_counter(program)) is None:
+        return found
+    for parameter in program.parameters:
         passes = [(r, load) for r in large for load in large[r] if load.parameter is parameter]
         if len({root for root, _ in passes}) < 2:
             continue
-        last, load = passes[0]
-        leap = (integers.stride(at_start(load.address), moving[-1]) or 0) * load.dtype.itemsize
-        if 0 < leap <= _ROWS:
+        last, load = passes[0]  # since sweeps are listed last first
+        if 0 < (leap := _leap(load, counter)) <= _ROWS:
             for root, each in passes:
                 found[root].pop(each, None)
             found[last] = large[last] | {load: leap}
     return found
+
+
+def _large_loads(root: Instruction, sweep: Sweep) -> dict[Load, int]:
+    if isinstance(root, Dot):
+        return {}
+    most = max((volume(load.axes) for load in sweep.loads), default=0)
+    once = (load for load in sweep.loads if volume(load.axes) == most)  # the rest are cached
+    return {load: distance for load in once if (distance := _distance(load, root))}
 
 
 def uncached(program: Program, sweeps: dict[Instruction, Sweep]) -> set[Store]:
@@ -98,6 +109,7 @@ def _distance(load: Load, root: Instruction) -> int:
     steps = sorted(
         (n * size, a.extent) for a, n in terms.items() if isinstance(a, Axis) and a.extent > 1
     )
+    # The axes that follow on from each other make one run of bytes. The next one counts the runs.
     run = 0 if isinstance(load.parameter, Scratch) else size
     while steps and steps[0][0] == run:
         run *= steps.pop(0)[1]

@@ -22,13 +22,15 @@ class Ahead:
         """`blocks` of rows share each run of columns. A packed weight is fetched with no help."""
         self.sweeper, self.dot, self.blocks = sweeper, dot, integers.greatest(blocks)
         loops = sweeper.layouts.sweeps[dot].loops
-        self.later = {
-            loop.counter: loop.counter.expr + 1 for loop in loops[-1:]
-        } or sweeper.next_task
-        self.left = self.right = None
+        self.later = sweeper.next_task
+        if loops:
+            self.later = {loops[-1].counter: loops[-1].counter.expr + 1}
+        self.left: Load | None = None
+        self.right: Load | None = None
         if not isinstance(dot.right, Stage):
             return
-        left, right = None if dot.left in sweeper.homes else _matrix(dot.left), _matrix(dot.right)
+        left = None if dot.left in sweeper.homes else _matrix(dot.left)
+        right = _matrix(dot.right)
         if left and integers.stride(left.address, dot.depth) == 1:
             self.left = left
         if right and volume(right.axes) * right.dtype.itemsize <= _MOST_BYTES:

@@ -28,12 +28,12 @@ from ...lang.instructions import (
 from ...lang.program import Program
 from ..emitter import Space
 from ..passes.interior import Interior, find_interior
-from ..passes.placement import is_injective, last_uses
+from ..passes.placement import is_injective, last_uses, tile_of
 from ..passes.products import Product
 from ..passes.spread import Layout
 from .barriers import Barriers
 from .homes import Home
-from .lowering import Lowering, tile_of
+from .lowering import Lowering
 from .multiply import lower_product
 from .pipeline import Pipeline
 from .pipeline_plan import plan_pipeline

@@ -12,11 +12,12 @@ from ...lang.program import Program
 from ..emitter import Register
 from ..passes import prefetch
 from ..passes.nests import shared_nests
+from ..passes.placement import tile_of
 from ..passes.products import Stage
 from ..passes.spread import project, vectorised
 from .blocks import lower_in_blocks
 from .inner_products import are_inner_products, lower_inner_products
-from .lowering import Lowering, tile_of
+from .lowering import Lowering
 from .points import Point
 from .reduce import reduce_in_thread, start_total
 from .sweeper import Sweeper

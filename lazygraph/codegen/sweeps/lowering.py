@@ -14,16 +14,12 @@ from ...lang.instructions import Assign, Cell, Check, Instruction, Store, Value,
 from ...lang.program import Program
 from ...lang.work import grows_with
 from ..emitter import Register
+from ..passes.placement import tile_of
 from ..passes.products import Stage
 from .homes import Home
 from .points import Point
 from .reduce import across_lanes
 from .sweeper import Sweeper
-
-
-def tile_of(root: Value | Assign) -> Value | Cell:
-    """What a sweep leaves in memory."""
-    return root.cell if isinstance(root, Assign) else root
 
 
 class Lowering(ABC):

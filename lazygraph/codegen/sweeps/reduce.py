@@ -154,9 +154,8 @@ class _Extreme(Total):
 
 def start_total(sweeper: Sweeper, root: Reduce, outer: Point) -> Total:
     is_extreme = root.op in (Math.MAX, Math.MIN) and root.dtype in dtypes.FLOATS
-    return (_Extreme if is_extreme and sweeper.layouts.threads == 1 else Total)(
-        sweeper, root, outer
-    )
+    kind = _Extreme if is_extreme and sweeper.layouts.threads == 1 else Total
+    return kind(sweeper, root, outer)
 
 
 def reduce_in_thread(sweeper: Sweeper, root: Reduce, outer: Point) -> Register:

@@ -34,7 +34,7 @@ from .. import arithmetic
 from ..emitter import Access, Emitter, GroupEmitter, Register, Space, machine_type
 from ..passes.interior import Interior
 from ..passes.layout import Layouts
-from ..passes.prefetch import DISTANCE, uncached
+from ..passes.prefetch import DISTANCE, fastest_counter, uncached
 from ..passes.spread import Layout, Spread, held
 from .homes import Home
 from .indices import Indexer
@@ -56,8 +56,8 @@ class Sweeper(Indexer):
         self.interior = Interior()  # what is known of the trip that is being lowered
         self.streams: dict[Load, int] = {}  # that this loop nest fetches so many bytes ahead
         self.uncached = uncached(program, layouts.sweeps) if layouts.threads == 1 else set()
-        moving = [counter for counter in program.grid if counter.stop != 1]
-        self.next_task: dict[Atom, Int] = {counter: counter.expr + 1 for counter in moving[-1:]}
+        counter = fastest_counter(program)
+        self.next_task: dict[Atom, Int] = {counter: counter.expr + 1} if counter else {}
         self.thread: Int = 0
         if isinstance(emitter, GroupEmitter):
             self.thread = self.name(emitter.thread(), layouts.threads)
