@@ -22,7 +22,7 @@ from .interrupts import Uninterrupted
 from .status import Status
 from .table import Check, Failures
 
-_SMALL_BYTES = 1 << 16
+_SMALL_BYTES = 4 << 20
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
 
 
