@@ -39,6 +39,14 @@ def test_shapes(device, left, right):
     check(lg.asarray(a) @ b, a, b)
 
 
+@pytest.mark.parametrize("shape", [(40, 100), (3, 40, 300)])
+def test_tasks_share_a_copied_operand_only_while_it_is_the_same(shape):
+    a, product = small_integers(0, (900, 40)), lg.jit(lambda a, b: a @ b)
+    for seed in (1, 2):
+        b = small_integers(seed, shape)
+        check(product(lg.asarray(a, device="cpu"), lg.asarray(b, device="cpu")), a, b)
+
+
 @pytest.mark.parametrize("dtype", [lg.bool, lg.int8, lg.uint64, lg.float16, lg.float64], ids=str)
 def test_types(device, dtype):
     a, b = (small_integers(0, (9, 5), int) * 9).astype(dtype), small_integers(1, (5, 20), dtype)

@@ -18,6 +18,7 @@ from ..passes.spread import project, vectorised
 from .blocks import lower_in_blocks
 from .inner_products import are_inner_products, lower_inner_products
 from .lowering import Lowering
+from .panels import Panels
 from .points import Point
 from .reduce import reduce_in_thread, start_total
 from .sweeper import Sweeper
@@ -29,6 +30,7 @@ class LoneLowering(Lowering):
         super().__init__(program, sweeper)
         self.nests = shared_nests(program, self.sweeps)
         self.streams = prefetch.streams(program, self.sweeps)
+        self.panels = Panels(sweeper, program)
         self.followers = {root for nest in self.nests.values() for root in nest[1:]}
 
     def once(self, body: list[Instruction]) -> None:
@@ -52,7 +54,8 @@ class LoneLowering(Lowering):
             self._effects(root)
         else:
             assert isinstance(root, Value | Assign)
-            self._tile(root)
+            with self.panels.unless_held(root):
+                self._tile(root)
 
     def _loop(self, loop: Loop) -> None:
         with self.emitter.loop(self.sweeper.index(loop.counter.stop)) as trip:
