@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from typing import Any
 
@@ -17,17 +18,24 @@ from .tensor import Tensor
 
 _CHUNK = 4096  # a longer reduction than one task should do is split into parts of this size
 _LARGE, _PARTS = 1 << 20, 16  # so many elements are worth splitting, into so many parts
+_BAND = 64  # columns, and the fewest rows, of such a part in one task of a GPU
 
 
 def _chunk(x: Tensor, axis: int, size: int) -> int:
     """The length of the parts that an axis is reduced in, or 0 to reduce it whole."""
+    sizes, target = list(map(integers.greatest, x._view.shape)), x.device.target
+    rows, columns, tiles = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :]), target.tiles
+    is_large = math.prod(sizes) >= _LARGE
+    if is_large and columns > 1 and target.threads > 1:
+        # A GPU's task takes a narrow band of columns, and it needs hundreds of tasks.
+        parts = 4 * tiles.tasks // (rows * integers.ceil_div(columns, _BAND))
+        if parts > 1 and size >= 2 * _BAND:
+            return builtins.min(builtins.max(size // parts, _BAND), _CHUNK)
     if size > MAX_ROW:
         return _CHUNK
-    sizes, tiles = list(map(integers.greatest, x._view.shape)), x.device.target.tiles
-    rows, columns = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
     # Reduced whole, these would make few tasks, or tasks that read only short pieces of memory.
     is_narrow = rows < tiles.tasks and 1 < columns < tiles.tasks * tiles.across
-    return size // _PARTS if is_narrow and math.prod(sizes) >= _LARGE else 0
+    return size // _PARTS if is_narrow and is_large else 0
 
 
 def _along(op: Math, x: Tensor, axis: int) -> Tensor:

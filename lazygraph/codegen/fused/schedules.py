@@ -11,6 +11,7 @@ from itertools import permutations
 
 from ...ir.integers import Int, Variable, greatest, leaves, round_up, stride
 from ...lang.target import Target
+from ..passes.spread import WARP
 from .contraction import contraction
 from .division import Block, Blocks, Division, count_tasks, floor_power_of_two, spend
 from .formula import Domain, Fold, Formula, Read
@@ -34,15 +35,18 @@ def divide(formula: Formula, target: Target) -> Division:
 
 
 def _squares(formula: Formula, target: Target) -> Blocks | None:
-    """For a lone thread's map that transposes, so that it reads and writes whole cache lines."""
+    """For a map that transposes, so that it reads and writes whole cache lines."""
     reads = [term.index for term in formula.terms if isinstance(term, Read)]
-    wide = [v for v, size in formula.domain if greatest(size) >= target.least_turned]
-    for across, along in permutations(wide if target.threads == 1 else (), 2):
+    least = target.least_turned if target.threads == 1 else WARP
+    wide = [v for v, size in formula.domain if greatest(size) >= least]
+    for across, along in permutations(wide, 2):
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
             # Long reads matter most, so a tile is squarer if some of them run across.
             is_mixed = any(stride(at, across) == 1 and stride(at, along) for at in reads)
             sides = {across: _COLUMNS * (1 + is_mixed), along: _COLUMNS * (1 if is_mixed else 4)}
+            if target.threads > 1:
+                sides = {across: WARP, along: WARP}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 
