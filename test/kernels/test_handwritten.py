@@ -84,7 +84,7 @@ def test_it_stays_out_of_persistent_kernels(device, monkeypatch):
     for _ in range(8):
         axpy(x, y, 1)
     y.realize()
-    assert len(tables[-1][0]) == 8 and chain(*tables[-1], 1 << 16, 132) is None
+    assert len(tables[-1][0]) == 8 and chain(x.device, *tables[-1], 132) is None
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ MUTATIONS = [
 def patch(monkeypatch):
     """No plan is cached from before a mutation, or kept from during it."""
     plans.clear()
-    with lg.configure(device="cpu"):
+    with lg.configure(device="cpu", threads=1):  # or a missing edge is a race, which may not show
         yield monkeypatch
     plans.clear()
 
