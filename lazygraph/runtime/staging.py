@@ -2,6 +2,9 @@
 
 Drivers copy in the background only to and from pinned memory, so these go through a ring of pinned
 slots. Taking a slot waits for its last copy, which also bounds how far the host runs ahead.
+
+The shortest writes are the exception. From ordinary memory, NVIDIA's driver puts one between two
+kernels in 2 µs, where a pinned one takes 9.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from .status import Later
 T = TypeVar("T")
 SLOT_BYTES = 256 << 10
 _SLOTS = 64
-_INLINE_BYTES = 32 << 10  # unless pinned, these go among the commands, and hold up no kernel
+_INLINE_BYTES = 32 << 10
 
 
 class _Copy(Later[T]):
