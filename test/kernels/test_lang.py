@@ -673,3 +673,18 @@ def test_a_product_on_fragments_adds_nothing_from_past_the_end_of_its_depth():
     for product, size in zip(got, (32, 17)):
         left, right = a[:size].T + 1, b[:size] + 1
         assert_same(product, left @ right + left.sum() + right.sum())
+
+
+@lg.kernel
+def products_with_gathered_rows(out, x, table, picks):
+    task = lang.task(out.shape[0])
+    rows, depth, columns = map(lang.span, (*x.shape, table.shape[1]))
+    out[task, rows, columns] = lang.dot(x[rows, depth], table[picks[task, depth], columns])
+
+
+def test_tasks_share_no_copy_of_an_operand_that_each_gathers_for_itself():
+    """No byte is out of the table's range, so the load has no mask, and its address no counter."""
+    x, table = small_integers(0, (16, 64)), small_integers(1, (256, 48))
+    picks = np.random.default_rng(2).integers(0, 256, (8, 64), np.uint8)
+    got, *_ = runner("cpu")(products_with_gathered_rows, blank(8, 16, 48), x, table, picks)
+    assert_same(got, x @ table[picks])

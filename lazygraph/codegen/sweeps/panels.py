@@ -15,6 +15,7 @@ from ...lang.axes import volume
 from ...lang.instructions import Instruction, Store, flatten
 from ...lang.program import Program
 from ..emitter import Access, Space
+from ..passes.prefetch import foreseeable
 from ..passes.products import Stage, plain_load
 from .points import Point
 from .sweeper import Sweeper
@@ -57,7 +58,9 @@ def _shared(sweeper: Sweeper, program: Program) -> Iterator[Stage]:
         if not isinstance(stage, Stage) or stage not in sweeps or sweeps[stage].kept:
             continue
         load = plain_load(stage.operand)
-        if load and not load.mask and load.parameter not in written and volume(load.axes) >= _LEAST:
-            ends = (end for axis in load.axes for end in (axis.start, axis.stop))
-            if all(fastest.isdisjoint(leaves(index)) for index in (load.address, *ends)):
-                yield stage
+        # An index that is loaded may differ from task to task, with no counter in the address.
+        if load is None or load.mask or load.parameter in written or not foreseeable([load]):
+            continue
+        is_same = all(fastest.isdisjoint(leaves(index)) for index in load.indices())
+        if is_same and volume(load.axes) >= _LEAST:
+            yield stage
