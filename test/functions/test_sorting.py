@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from oracle import assert_same, open_device
 
 import lazygraph as lg
 
@@ -52,6 +52,14 @@ def test_sort_keeps_zeros_in_order_both_ways(size):
 def test_integers_sort_descending(dtype):
     x = awkward(300, "int8") > 0 if dtype == "bool" else awkward(300, dtype)
     assert_same(lg.sort(x, descending=True), np.sort(x)[::-1])
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2", "baseline"])
+def test_a_sort_never_gathers(where):
+    x = awkward(300, "int32")
+    result = lg.sort(lg.asarray(x, device=open_device(where)).realize())
+    assert not any("gather" in kernel.source for kernel in lg.plan(result).kernels)
+    assert_same(result, np.sort(x))
 
 
 def test_sort_of_nothing_and_of_bools():

@@ -52,7 +52,8 @@ class Layouts:
         self.fills_processor = _accumulators(products) > target.threads * _ACCUMULATORS
         self.threads = _threads(target, tall, self.fills_processor)
 
-        chooser = Chooser(sweeps, products, target, self.threads)
+        shuffled = {take.along for takes in taken.values() for take in takes}
+        chooser = Chooser(sweeps, products, target, self.threads, shuffled)
         moved = {
             tile
             for tile, takes in taken.items()

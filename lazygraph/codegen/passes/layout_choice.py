@@ -40,6 +40,7 @@ from .spread import (
 
 MOST_RUN = 8  # neighbouring elements that a thread of a group holds
 _REPLICATED = 64  # elements; a thread holds no more of a tile only to match a wider one
+_MOST_SHUFFLED = 64  # elements; a lone thread takes among so many as one vector, with no gather
 _TRIPS = 8.0  # a guess at each loop's, to weigh the accesses inside it
 
 
@@ -59,9 +60,11 @@ class Chooser:
         products: list[Product],
         target: Target,
         threads: int,
+        shuffled: set[Axis],
     ) -> None:
+        """Elements are taken from other positions along the `shuffled` axes."""
         self.sweeps, self.products, self.target, self.threads = sweeps, products, target, threads
-        self.product_run = self._product_run(products)
+        self.shuffled, self.product_run = shuffled, self._product_run(products)
 
     def assign(self, moved: set[Value]) -> dict[Instruction, Layout]:
         """Products choose first, and then the other sweeps, largest first.
@@ -154,7 +157,10 @@ class Chooser:
         minor = max(reversed(axes), key=lambda axis: (votes[axis], axis.extent > 1))
         order = (*(axis for axis in axes if axis is not minor), minor)
         if self.threads == 1:
-            return vectorised(self.target, order)
+            layout = vectorised(self.target, order)
+            if minor in self.shuffled and minor.extent <= _MOST_SHUFFLED:
+                layout[minor] = Spread(1, power_of_two(minor.extent))
+            return layout
         share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
         run = min(widest_run(self.target, minor, itemsize), max(share, 1))
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
