@@ -13,6 +13,7 @@ import numpy as np
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.integers import round_up
+from ..ir.quantization import EACH_BYTE
 from ..ir.scalar import COMPARISONS, Math, Operators
 
 ALIGNMENT = 1024  # of large arrays in scratch memory, as swizzling needs
@@ -82,23 +83,6 @@ class Access:
     mask: Register | None = None
     is_often_unused: bool = False  # a hint: the mask may well be false in every lane
     is_uncached: bool = False  # a hint: no cache would hold what it stores until that is read
-
-
-@dataclass(frozen=True)
-class Slice:
-    """Sixteen steps of a product's depth, in a matrix that is swizzled in local memory."""
-
-    corner: Access
-    transposed: bool  # its rows run along the depth, and its panels along the other axis
-    panel: int  # elements from one panel to the next
-
-
-@dataclass(frozen=True)
-class Totals:
-    """A thread's share of a warpgroup's product: two rows, and two of every eight columns."""
-
-    array: Array
-    columns: int
 
 
 @dataclass(frozen=True)
@@ -209,9 +193,9 @@ class Emitter(ABC):
 
     def translate(self, word: Register, table: tuple[int, ...]) -> Register:
         """Replace each byte, which is below 16, by that entry. Each bit halves the choices."""
-        choices = [self.constant(entry * 0x01010101, word.dtype) for entry in table]
+        choices = [self.constant(entry * EACH_BYTE, word.dtype) for entry in table]
         for bit in range(4):
-            odd = ((word >> bit) & 0x01010101) * 255
+            odd = ((word >> bit) & EACH_BYTE) * 255
             choices = [a ^ ((a ^ b) & odd) for a, b in zip(choices[::2], choices[1::2])]
         return choices[0]
 
@@ -269,73 +253,3 @@ class Emitter(ABC):
 
     @abstractmethod
     def finish(self, name: str, threads: int) -> Code: ...
-
-
-class GroupEmitter(Emitter):
-    """A back end on which several threads share a task."""
-
-    emulation_bytes: int  # of local memory, that it may need for itself
-
-    @abstractmethod
-    def thread(self) -> Register: ...
-
-    @abstractmethod
-    def barrier(self) -> None: ...
-
-    @abstractmethod
-    def first_task(self) -> Register:
-        """The number of this team's, which may be past the last."""
-
-    @abstractmethod
-    def await_inputs(self) -> None:
-        """All the teams wait here for the kernels ahead, and so nobody waits before the call."""
-
-    @abstractmethod
-    def among_teams(self, count: Register) -> AbstractContextManager[Register]:
-        """A loop whose trips are shared out among the teams, which then all meet."""
-
-    @abstractmethod
-    def shuffle(self, value: Register, partner: int) -> Register:
-        """The value that the thread whose number differs in these bits has."""
-
-    @abstractmethod
-    def extreme(self, op: Math, a: Register, b: Register) -> Register:
-        """MAX or MIN of float32, in which -0 is below 0, so that the order does not matter."""
-
-    @abstractmethod
-    def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
-        """Four 8 by 8 matrices of halves, of which each thread of the warp names one row."""
-
-    @abstractmethod
-    def mma(
-        self, dtype: DType, a: list[Register], b: list[Register], c: list[Register]
-    ) -> list[Register]:
-        """`c + a @ b` on fragments of 16 by 16, 16 by 8 and 16 by 8."""
-
-    @abstractmethod
-    def release_to_warpgroups(self) -> None:
-        """Before a barrier: let `multiply_async` see what this thread wrote to local memory."""
-
-    @abstractmethod
-    def multiply_async(
-        self, dtype: DType, totals: Totals, lefts: list[Slice] | Array, rights: list[Slice]
-    ) -> None:
-        """A warpgroup starts to add a product of 64 rows to its totals.
-
-        The left operand may be in registers, as four words of each slice.
-        """
-
-    @abstractmethod
-    def await_products(self, pending: int, *finished: Totals) -> None:
-        """Wait until at most this many are running, after which these totals can be read."""
-
-    @abstractmethod
-    def copy_async(self, target: Access, source: Access) -> None:
-        """Start to copy 4, 8 or 16 bytes to local memory. Lanes after the mask ends get zeros."""
-
-    @abstractmethod
-    def commit_copies(self) -> None: ...
-
-    @abstractmethod
-    def await_copies(self, pending: int) -> None:
-        """Wait until at most this many committed groups of this thread's copies are in flight."""

@@ -22,11 +22,12 @@ from . import instructions
 from .axes import Axes, Axis, Computed
 from .builder import building
 from .instructions import Instruction, Value
-from .target import CPU_TILES, Target
+from .target import CPU_TILES, RegisterBlock, Target
 from .values import Reference, as_argument
 
-_TARGET = Target(CPU_TILES, threads=1, vector=1, block=(1, 1), alignment=1)
+_TARGET = Target(CPU_TILES, threads=1, vector=1, block=RegisterBlock(1, 1), alignment=1)
 _NOBODY, _SEVERAL = -1, -2  # in place of a task's number
+_READS, _WRITES = 0, 1
 _FUNCTIONS: dict[Math, Callable[..., Any]] = {
     Math.ERF: np.vectorize(math.erf, otypes=[float]),
     Math.ROUND: lambda x: np.rint(x) if x.dtype.kind == "f" else x,
@@ -88,7 +89,7 @@ class _Memory:
 
     def touch(self, addresses: np.ndarray, task: int, line: str, writes: bool) -> None:
         verbs = ("reads", "writes")
-        for kind in (1, 0) if writes else (1,):
+        for kind in (_WRITES, _READS) if writes else (_WRITES,):
             raced = addresses[~np.isin(self.tasks[kind, addresses], (_NOBODY, task))]
             if raced.size:
                 raise KernelError(
@@ -108,7 +109,7 @@ class _Memory:
             raise KernelError(f"{line}: one store gives {self._element(lost[0])} different values")
 
     def write_back(self) -> None:
-        stored = (self.tasks[1] != _NOBODY).reshape(self.array.shape)
+        stored = (self.tasks[_WRITES] != _NOBODY).reshape(self.array.shape)
         self.array[stored] = self.data[stored.ravel()]
 
 

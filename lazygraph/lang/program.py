@@ -24,6 +24,11 @@ class Footprint(NamedTuple):
     writes: bool
 
 
+class Parts(NamedTuple):
+    prologue: list[Instruction]  # that a worker runs once
+    body: list[Instruction]  # that it runs for each task
+
+
 @dataclass(eq=False)
 class Program:
     """Its argument record is an address for each parameter, then a word for each variable.
@@ -53,12 +58,11 @@ class Program:
         return tuple(variable.expr for variable in self.variables)
 
     @property
-    def parts(self) -> tuple[list[Instruction], list[Instruction]]:
-        """What a worker runs once, and what it runs for each task."""
+    def parts(self) -> Parts:
         match self.body:
             case [Once() as once, *rest]:
-                return once.body, rest
-        return [], self.body
+                return Parts(once.body, rest)
+        return Parts([], self.body)
 
     @cached_property
     def tasks(self) -> Int:

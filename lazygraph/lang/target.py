@@ -129,12 +129,19 @@ HOPPER_TILES = replace(
 )
 
 
+class RegisterBlock(NamedTuple):
+    """The part of a product's result that one thread's registers hold."""
+
+    rows: int
+    vectors: int  # in each row
+
+
 @dataclass(frozen=True)
 class Target:
     tiles: Tiles
     threads: int  # that share a task: 1 on a CPU, else the usual size of a work-group
     vector: int  # 32-bit lanes in a vector register, or in the widest load
-    block: tuple[int, int]  # the rows and the vectors of `dot` that registers hold
+    block: RegisterBlock
     alignment: int  # in bytes; kernels gain nothing from knowing of more
     byte_rows: int = 0  # of a product of bytes: that registers hold, or the most that a group takes
     local_bytes: int = 0  # of memory that a work-group shares
@@ -145,7 +152,7 @@ class Target:
     @property
     def panel(self) -> int:
         """How many columns of a packed weight lie side by side."""
-        return self.vector * self.block[1] if self.threads == 1 else 1
+        return self.vector * self.block.vectors if self.threads == 1 else 1
 
     @property
     def least_turned(self) -> int:

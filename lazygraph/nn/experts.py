@@ -58,7 +58,7 @@ class Experts(Module):
             )
         count = self.gate_proj.weight.shape[0]
         tokens_each = greatest(unwrap(chosen.size)) // count
-        if (height := _block_height(tokens_each, x.device.target.block[0])) == 1:
+        if (height := _block_height(tokens_each, x.device.target.block.rows)) == 1:
             # Few tokens share an expert, so each choice is a product of its own.
             out = self._networks(x[:, None, None], chosen)[:, :, 0]
         else:

@@ -19,7 +19,7 @@ from ..codegen.opencl.portable import PortableEmitter
 from ..codegen.opencl.wrappers import ENTRY, SLAB_SHIFT, SLABS, handwritten
 from ..errors import DeviceError
 from ..lang.program import Native, Program
-from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, Target
+from ..lang.target import GPU_TILES, HOPPER_TILES, TENSOR_CORE_TILES, RegisterBlock, Target
 from ..schedule.freelist import FreeList
 from ..settings import settings
 from .cache import Recent, on_disk
@@ -60,7 +60,7 @@ def target_of(device: Any) -> Target:
         tiles if generation >= 8 else GPU_TILES,
         threads=128,
         vector=4,
-        block=(8, 1),
+        block=RegisterBlock(8, 1),
         alignment=16,
         byte_rows=8,
         local_bytes=local,
@@ -129,7 +129,7 @@ class OpenCL(Device):
                 f"{self.target.local_bytes:,}; use smaller tiles"
             )
         launcher = self._build(code.source)
-        if program.parts[0]:
+        if program.parts.prologue:
             launcher.groups = 8 * self.device.max_compute_units  # each repeats the prologue
         return Kernel(program, code, launcher)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -21,9 +21,22 @@ from .table import HEADER, Launch
 # The pool's state is an array of words, with a cache line or more for each field.
 # After these comes a ticket for each thread.
 FIELDS = (
-    "epoch", "open", "active", "sleepers", "start", "done", "table", "rows", "errors",
-    "scratch", "scratch_bytes", "threads", "started", "mutex", "condition",
-)  # fmt: skip
+    "epoch",  # counts the runs that were shared, which is what an idle worker watches
+    "open",  # while it is not zero, a worker may join the run
+    "active",  # workers that may be reading the table, for whom the caller waits
+    "sleepers",
+    "start",  # the number of the run's first task
+    "done",  # tasks, over all runs
+    "table",
+    "rows",
+    "errors",
+    "scratch",
+    "scratch_bytes",  # of each thread
+    "threads",
+    "started",  # workers, which take their numbers from it
+    "mutex",
+    "condition",
+)
 FIELD_WORDS = 16
 _SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 20_000
@@ -50,9 +63,8 @@ class _Function(ir.IRBuilder):
         return self.load_atomic(self.field(name), "seq_cst", 8, typ=WORD)
 
     def change(self, op: str, name: str, value: Any) -> Any:
-        return self.atomic_rmw(
-            op, self.field(name), WORD(value) if isinstance(value, int) else value, "seq_cst"
-        )
+        operand = WORD(value) if isinstance(value, int) else value
+        return self.atomic_rmw(op, self.field(name), operand, "seq_cst")
 
     def variable(self, initial: Any) -> Any:
         with self.goto_entry_block():
@@ -61,6 +73,7 @@ class _Function(ir.IRBuilder):
         return slot
 
     def choose(self, relation: str, a: Any, b: Any) -> Any:
+        """The greater of two, or the lesser."""
         return self.select(self.icmp_signed(relation, a, b), a, b)
 
     def increase(self, variable: Any, amount: Any) -> None:
@@ -103,27 +116,35 @@ class _Function(ir.IRBuilder):
         self.extern("pthread_mutex_unlock", self.field("mutex"))
 
 
+class _Position(NamedTuple):
+    """Of a row in the table."""
+
+    number: Any
+    address: Any
+    first: Any  # the number of its first task
+
+
 class _Cursor:
-    """A row of the table: its number, its address, and the number of its first task."""
+    """A position that moves on, row by row."""
 
-    def __init__(self, f: _Function, *initial: Any) -> None:
-        self.f, self.variables = f, [f.variable(value) for value in initial]
+    def __init__(self, f: _Function, start: _Position) -> None:
+        self.f, self.variables = f, [f.variable(value) for value in start]
 
-    def values(self) -> list[Any]:
-        return [self.f.load(variable) for variable in self.variables]
+    def position(self) -> _Position:
+        return _Position(*(self.f.load(variable) for variable in self.variables))
 
     def word(self, at: int) -> Any:
-        return self.f.word(self.f.inttoptr(self.values()[1], POINTER), at)
+        return self.f.word(self.f.inttoptr(self.position().address, POINTER), at)
 
     def header(self, name: str) -> Any:
         return self.f.load(self.word(Launch._fields.index(name)), typ=WORD)
 
     def stop(self) -> Any:
-        return self.f.add(self.values()[2], self.header("tasks"))
+        return self.f.add(self.position().first, self.header("tasks"))
 
     def advance(self) -> None:
         nbytes = self.f.mul(self.f.add(self.header("words"), WORD(HEADER)), WORD(8))
-        for variable, step in zip(self.variables, [WORD(1), nbytes, self.header("tasks")]):
+        for variable, step in zip(self.variables, _Position(WORD(1), nbytes, self.header("tasks"))):
             self.f.increase(variable, step)
 
 
@@ -142,7 +163,7 @@ def _run_share(f: _Function, row: _Cursor, ticket: Any, low: Any, high: Any, pre
         # Long runs at first, and short ones to finish level.
         end = f.choose("<", f.sdiv(f.add(f.add(task, high), WORD(1)), WORD(2)), row.stop())
         with f.if_then(f.extract_value(f.cmpxchg(ticket, f.load(seen), end, "seq_cst"), 1)):
-            number, _, first = row.values()
+            number, _, first = row.position()
             error = f.gep(f.inttoptr(f.read("errors"), POINTER), [number], source_etype=INT)
             arguments = [f.sub(task, first), f.sub(end, first), row.word(HEADER)]
             arguments += [f.inttoptr(scratch, POINTER), error, f.sub(number, f.load(previous))]
@@ -157,41 +178,42 @@ def _work(module: ir.Module) -> ir.Function:
     """`work(state, thread)`: run tasks until none is left. Gives the number after the last."""
     f = _Function(module, "work", WORD, WORD)
     threads, rows, previous = f.read("threads"), f.read("rows"), f.variable(WORD(-1))
-    row = _Cursor(f, WORD(0), f.read("table"), f.read("start"))
+    row = _Cursor(f, _Position(WORD(0), f.read("table"), f.read("start")))
 
     def waits() -> Any:
+        """Whether the row starts a phase, as the end of the table does too."""
         found = f.variable(WORD(1))
-        with f.if_then(f.icmp_signed("<", row.values()[0], rows)):
+        with f.if_then(f.icmp_signed("<", row.position().number, rows)):
             f.store(row.header("waits"), found)
         return f.load(found)
 
-    with f.while_(lambda: row.values()[0], "<", rows):
-        head = row.values()
+    with f.while_(lambda: row.position().number, "<", rows):
+        head = row.position()
         row.advance()
         with f.while_(waits, "==", WORD(0)):
             row.advance()
-        first, stop, turn = head[2], row.values()[2], f.variable(WORD(0))
+        first, stop, turn = head.first, row.position().first, f.variable(WORD(0))
         f.wait_while("done", "<", first)
         with f.while_(lambda: f.load(turn), "<", threads) as taken:
             owner = f.urem(f.add(f.arguments[0], taken), threads)
             later = (f.sub(threads, n) for n in (owner, f.add(owner, WORD(1))))
             low, high = (f.sub(stop, f.udiv(f.mul(f.sub(stop, first), n), threads)) for n in later)
             ticket = f.word(f.state, f.mul(f.add(owner, WORD(len(FIELDS))), WORD(FIELD_WORDS)))
-            _run_share(f, _Cursor(f, *head), ticket, low, high, previous)
+            _run_share(f, _Cursor(f, head), ticket, low, high, previous)
             is_over = f.icmp_signed(">=", f.read("done"), stop)
             f.increase(turn, f.select(is_over, threads, WORD(1)))
-    f.ret(row.values()[2])
+    f.ret(row.position().first)
     return f.function
 
 
 def _run(module: ir.Module, work: ir.Function) -> None:
     """`run(state, table, rows, errors, share)`: the caller works too, and alone unless `share`."""
     f = _Function(module, "run", VOID, WORD, WORD, WORD, WORD)
-    for name, value in zip(
-        ("table", "rows", "errors", "start"), [*f.arguments[:3], f.read("done")]
-    ):
+    table, rows, errors, share = f.arguments
+    fields = {"table": table, "rows": rows, "errors": errors, "start": f.read("done")}
+    for name, value in fields.items():
         f.store(value, f.field(name))
-    with f.if_then(f.icmp_signed("!=", f.arguments[3], WORD(0))):
+    with f.if_then(f.icmp_signed("!=", share, WORD(0))):
         f.change("xchg", "open", 1)
         f.change("add", "epoch", 1)
         with f.if_then(f.icmp_signed(">", f.read("sleepers"), WORD(0))), f.locked():

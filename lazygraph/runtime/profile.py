@@ -88,15 +88,10 @@ class Profile:
 
         figures = ("calls", "ms", "share", "µs each", "GB/s", "Gflop/s")
         table = Table("kernel", *(Column(title, justify="right") for title in figures), box=None)
-        for k in self.kernels:
-            numbers = (k.seconds * 1e3, 100 * k.seconds / self.seconds, k.seconds / k.calls * 1e6)
-            rates = (k.gb_per_second, k.gflops)
-            table.add_row(
-                k.name,
-                str(k.calls),
-                f"{numbers[0]:.3f}",
-                *(f"{n:.1f}" for n in numbers[1:] + rates),
-            )
+        for total in self.kernels:
+            share, each = 100 * total.seconds / self.seconds, total.seconds / total.calls * 1e6
+            rounded = (f"{n:.1f}" for n in (share, each, total.gb_per_second, total.gflops))
+            table.add_row(total.name, str(total.calls), f"{total.seconds * 1e3:.3f}", *rounded)
         return table
 
     def __str__(self) -> str:

@@ -1,4 +1,7 @@
-"""From a frozen graph to kernels, their order and their memory."""
+"""From a frozen graph to kernels, their order and their memory.
+
+`schedule` lists the passes. `fuse` draws on `traits` and `uses`, and `steps` on `formulas`.
+"""
 
 from __future__ import annotations
 

@@ -112,14 +112,15 @@ def _takes_prologue(step: Step, producer: Step, made: Steps) -> bool:
     pointers = [pointer for pointer in step.pointers if pointer.slot == passed.slot]
     if pointers != [passed] or isinstance(step.program, Native):
         return False
-    instructions, target = list(flatten(step.program.body)), result.device.target
-    if sum(len(once.body) for once in instructions if isinstance(once, Once)) >= _MAX_PROLOGUES:
+    if len(step.program.parts.prologue) >= _MAX_PROLOGUES:
         return False
+    target = result.device.target
     if target.threads == 1:
         return True
     if step.is_custom:  # whose own tiles may fill a small local memory
         return target.local_bytes >= 16 * _MAX_RESULT
-    return not any(isinstance(each, Dot) for each in instructions)  # it streams both operands
+    # A product streams both of its operands from memory.
+    return not any(isinstance(each, Dot) for each in flatten(step.program.body))
 
 
 def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:

@@ -136,7 +136,7 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
     grid.order = tuple((variable, sizes[variable]) for variable in (*batch, *sides))
     grid.shorten(tiles.tasks)
     side = 1 if stride(formula.address, column) == 1 else target.vector  # if it transposes
-    grid.height = _even_share(rows, grid.height, math.lcm(target.block[0], side))
+    grid.height = _even_share(rows, grid.height, math.lcm(target.block.rows, side))
     return depth
 
 

@@ -88,8 +88,7 @@ def with_prologue(
         target = replace(target, tiles=replace(target.tiles, tasks=target.tiles.teams))
     producer = tile_program(formula, target)
     join = _Join(consumer, [passed], producer)
-    earlier = consumer.body[0].body if isinstance(consumer.body[0], Once) else []
-    number = -1 - len(earlier)  # so that it is no argument's, nor an earlier prologue's
+    number = -1 - len(consumer.parts.prologue)  # which no argument has, nor an earlier prologue
     scratch = Scratch(number, consumer.parameters[passed].alignment, nbytes)
     names: dict[Any, Any] = dict(zip(producer.parameters, [scratch, *join.inputs]))
     renamer = _Renamer(names | {variable: variable for variable in producer.variables})

@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from ...lang.target import CPU_TILES, Target
+from ...lang.target import CPU_TILES, RegisterBlock, Target
 
 PIPELINE = "O1"  # part of the key of cached code, so change it when `Machine.compile` changes
 # A linker keeps 8 KB of each library that it has unloaded, so each takes only this many.
@@ -56,7 +56,9 @@ class Machine:
             vector, vectors, rows = 8 if "avx2" in self.features else 4, 2, 3
         else:
             vector, vectors, rows = 4, 4, 3
-        return Target(CPU_TILES, 1, vector, block=(6, vectors), alignment=4, byte_rows=rows)
+        return Target(
+            CPU_TILES, 1, vector, block=RegisterBlock(6, vectors), alignment=4, byte_rows=rows
+        )
 
     def compile(self, source: str) -> bytes:
         """An object file."""

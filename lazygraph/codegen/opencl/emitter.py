@@ -14,7 +14,8 @@ from contextlib import AbstractContextManager, contextmanager
 from ...ir import dtypes
 from ...ir.dtypes import DType, bool_, float32, int32, int64
 from ...ir.scalar import Math
-from ..emitter import Access, Array, Code, GroupEmitter, Register, Space
+from ..emitter import Access, Array, Code, Register, Space
+from ..group_emitter import GroupEmitter
 from .wrappers import launched
 
 _OPERATORS = {

@@ -10,7 +10,8 @@ from dataclasses import replace
 from ...ir import dtypes
 from ...ir.dtypes import DType, float32, uint16, uint32
 from ...ir.scalar import Math
-from ..emitter import Access, Array, Code, Register, Slice, Totals
+from ..emitter import Access, Array, Code, Register
+from ..group_emitter import Slice, Totals
 from ..passes.spread import WARP, WARPGROUP
 from .emitter import OpenCLEmitter
 

@@ -13,7 +13,8 @@ from dataclasses import replace
 from ...ir.dtypes import DType, float32, int32, uint8, uint16, uint32
 from ...ir.scalar import Math
 from .. import arithmetic
-from ..emitter import Access, Array, Register, Slice, Space, Totals
+from ..emitter import Access, Array, Register, Space
+from ..group_emitter import Slice, Totals
 from ..passes.spread import PANEL, WARP
 from .emitter import OpenCLEmitter, c_type
 

@@ -170,7 +170,7 @@ class _Chooser(Rewriter):
         if load is None or not is_contiguous(load.address, columns, columns.extent):
             return False
         packed = self.target.panel in integers.terms(at_start(load.address)).values()
-        return packed or rows.extent <= self.target.block[0]
+        return packed or rows.extent <= self.target.block.rows
 
     def _as_sum(self, dot: Dot) -> Value:
         factors = tuple(self._cast(value, dot.dtype) for value in (dot.left, dot.right))

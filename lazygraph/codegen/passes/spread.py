@@ -81,7 +81,7 @@ def power_of_two(value: int) -> int:
 
 def vectorised(target: Target, order: Axes, itemsize: int = 4) -> Layout:
     """For one thread: runs of several registers, which hide latency without any unrolling."""
-    minor, vector, vectors = order[-1], target.vector, target.block[1] * 4 // max(itemsize, 4)
+    minor, vector, vectors = order[-1], target.vector, target.block.vectors * 4 // max(itemsize, 4)
     run = min(vector * vectors, power_of_two(minor.extent))
     tolerable = round_up(minor.extent, vector) * 9 // 8  # a longer run may pad by an eighth
     while run > vector and round_up(minor.extent, run) > tolerable:

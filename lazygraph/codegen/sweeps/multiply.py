@@ -13,7 +13,8 @@ from ...lang.axes import Axis
 from ...lang.instructions import Dot, Value
 from ...lang.target import Target
 from .. import arithmetic
-from ..emitter import Access, Array, Register, Slice, Space, Totals
+from ..emitter import Access, Array, Register, Space
+from ..group_emitter import Slice, Totals
 from ..passes.products import Method, Product, plain_load
 from ..passes.spread import FRAGMENT, WARP, WARPGROUP
 from .homes import Home, Swizzled
@@ -27,8 +28,9 @@ _LEFT, _RIGHT = 0, 1  # an operand's side, which is also the place of its axis i
 
 def most_rows(target: Target, row_bytes: int) -> int:
     """Of a block of a product that registers hold."""
-    vectors = ceil_div(row_bytes, 4 * target.vector)
-    return max(1, min(target.block[0] * target.block[1] // vectors, _MOST_ROWS))
+    rows, vectors = target.block
+    needed = ceil_div(row_bytes, 4 * target.vector)  # vectors in each row
+    return max(1, min(rows * vectors // needed, _MOST_ROWS))
 
 
 @contextmanager

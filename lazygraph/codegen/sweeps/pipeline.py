@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from ...ir.integers import Int
 from ...lang.instructions import Cell, Loop, Value
-from ..emitter import Totals
+from ..group_emitter import Totals
 from ..passes.products import Product
 from .barriers import Barriers
 from .homes import Home

@@ -14,7 +14,8 @@ from ...ir.integers import Int
 from ...ir.scalar import Math, identity
 from ...lang.instructions import Apply, Quads, Reduce, Value
 from .. import arithmetic
-from ..emitter import GroupEmitter, Register, Space
+from ..emitter import Register, Space
+from ..group_emitter import GroupEmitter
 from ..passes.spread import WARP, project
 from .barriers import Barriers
 from .homes import Home

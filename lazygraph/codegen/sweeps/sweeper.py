@@ -31,7 +31,8 @@ from ...lang.instructions import (
 )
 from ...lang.program import Program
 from .. import arithmetic
-from ..emitter import Access, Emitter, GroupEmitter, Register, Space, machine_type
+from ..emitter import Access, Emitter, Register, Space, machine_type
+from ..group_emitter import GroupEmitter
 from ..passes.interior import Interior
 from ..passes.layout import Layouts
 from ..passes.prefetch import DISTANCE, fastest_counter, uncached
