@@ -120,9 +120,8 @@ def _settled(phases: list[list[_Row]], words: list[int]) -> dict[Program, set[in
         for row in phase:
             program = row.kernel.program
             numbers = settled.setdefault(program, set(range(len(program.parameters))))
-            numbers -= {
-                n for n, region, _ in row.spans(words) if any(map(region.overlaps, written))
-            }
+            spans = row.spans(words)
+            numbers -= {n for n, region, _ in spans if any(map(region.overlaps, written))}
     return settled
 
 

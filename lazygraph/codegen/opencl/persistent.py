@@ -25,7 +25,7 @@ import numpy as np
 from ..emitter import Code
 from ..passes.spread import WARP, WARPGROUP
 from .nvidia import hidden
-from .wrappers import INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
+from .wrappers import ERROR_WORD, INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
 
 WORKERS = 512
 CHUNK = 2048  # bytes that a group prefetches at a time
@@ -34,7 +34,10 @@ _KEEPER, _FETCHER = WORKERS, WORKERS + WARP  # their first threads
 _WORKER_REGISTERS, _HELPER_REGISTERS = 112, 32
 _CHUNK_CYCLES = 190  # all groups together then ask for about 90% of the memory's bandwidth
 _TEAMS_SCRATCH = 64 << 10  # of all the teams; more would come out of the L1 cache
-_NO_TASK = 1 << 30
+# Barriers 1 to 4 are the teams' own, and 15 is that of their prologue.
+_ADMITTED, _FINISHED = 0, 14  # at which the workers meet the keeper, before a row and after it
+_TAIL_WORDS = 32  # end the appendix. The counter is in their middle, alone in a cache line
+_NO_TASK = 1 << 30  # the first task of a team that has none
 _MAX_SPINS = 1 << 25  # some ten seconds
 
 
@@ -89,7 +92,7 @@ static inline long word_of(uint record, int number) {{
   return word;
 }}
 static inline void meet_keeper(void) {{
-  __asm__ volatile("bar.sync 0, {WORKERS + WARP};" ::: "memory");
+  __asm__ volatile("bar.sync {_ADMITTED}, {WORKERS + WARP};" ::: "memory");
 }}
 // The keeper's side of that meeting. `progress` is the count that it saw last.
 static inline void admit_workers(global long *counter, int needed, volatile local int *progress) {{
@@ -115,9 +118,10 @@ class Persistent:
 
     @property
     def appendix(self) -> np.ndarray:
-        """What follows the table. It ends in the counter, which has a cache line to itself."""
+        """What follows the table: the turns, the streams, and then zeros for the counter."""
         fields = [field for record in (*self.turns, *self.streams) for field in record]
-        return np.array(fields + [0] * (64 + len(fields) % 2), np.int32).view(np.int64)
+        zeros = [0] * (len(fields) % 2 + 2 * _TAIL_WORDS)
+        return np.array(fields + zeros, np.int32).view(np.int64)
 
     @property
     def local_bytes(self) -> int:
@@ -165,13 +169,13 @@ class Persistent:
     if (rank >= turn.groups) continue;
     // Hide that this never changes, or each function's set-up is hoisted, and held in registers.
     __asm__ volatile("" : "+r"(id));
-    global int *error = (global int *)(table + turn.record - 4);
+    global int *error = (global int *)(table + turn.record - {ERROR_WORD});
     uint record = (uint)(ulong)(rows + turn.record);
     if (turn.opens > passed) meet_keeper();
     passed = turn.needed;
     switch (turn.function) {{{cases}
     }}
-    __asm__ volatile("bar.arrive 14, {WORKERS + WARP};" ::: "memory");
+    __asm__ volatile("bar.arrive {_FINISHED}, {WORKERS + WARP};" ::: "memory");
   }}
 }}"""
 
@@ -184,7 +188,7 @@ class Persistent:
     if (rank_from(turn.first_group) >= turn.groups) continue;
     if (turn.opens > passed) admit_workers(counter, turn.opens, progress);
     admit_workers(counter, passed = turn.needed, progress);
-    __asm__ volatile("bar.sync 14, {WORKERS + WARP};" ::: "memory");
+    __asm__ volatile("bar.sync {_FINISHED}, {WORKERS + WARP};" ::: "memory");
     if (get_local_id(0) == {_KEEPER})
       __asm__ volatile("red.release.gpu.global.inc.u32 [%0], {arrivals - 1};"
                        :: "l"(counter) : "memory");
@@ -214,6 +218,7 @@ class Persistent:
     def _entry(self) -> str:
         """Each group copies the table, and turns the addresses in its copy into pointers."""
         length = self.words + len(self.appendix)
+        counter = length - _TAIL_WORDS // 2
         bases = " ".join(f"slabs[{n}] = (ulong){name};" for n, name in enumerate(SLAB_NAMES))
         return f"""
 {entry(self.threads)} {{
@@ -224,7 +229,7 @@ class Persistent:
   local Turn *turns = (local Turn *)(rows + {self.words});
   int id = get_local_id(0);
   #pragma unroll 16
-  for (int at = id; at < {length - 32}; at += {self.threads}) rows[at] = table[at];
+  for (int at = id; at < {length - _TAIL_WORDS}; at += {self.threads}) rows[at] = table[at];
   if (id == 0) {{ {bases} *progress = 0; }}
   barrier(CLK_LOCAL_MEM_FENCE);
   for (int row = id; row < {len(self.turns)}; row += {self.threads})
@@ -240,7 +245,7 @@ class Persistent:
     return;
   }}
   {hidden(f"setmaxnreg.dec.sync.aligned.u32 {_HELPER_REGISTERS};")}
-  if (uniform(id) < {_FETCHER}) keep(turns, table + {length - 16}, progress);
+  if (uniform(id) < {_FETCHER}) keep(turns, table + {counter}, progress);
   else if (id == {_FETCHER}) fetch(rows, (local Stream *)(turns + {len(self.turns)}), progress);
 }}
 """

@@ -14,6 +14,7 @@ from ..emitter import Code
 ENTRY = "launch"
 SLABS = 12
 SLAB_SHIFT = 48  # an address is a slab's number above an offset of this many bits
+ERROR_WORD = 4  # how far it lies before the row's record
 
 SLAB_NAMES = [f"slab{number}" for number in range(SLABS)]
 _SLAB_PARAMETERS = ", ".join(f"global uchar *{name}" for name in SLAB_NAMES)
@@ -42,7 +43,7 @@ static inline global uchar *locate(SLABS, long address) {{
   local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
   run(get_group_id(0), get_num_groups(0), get_local_id(0), PASS_SLABS, table + at,
-      (local uchar *)scratch, (global int *)(table + at - 4));
+      (local uchar *)scratch, (global int *)(table + at - {ERROR_WORD}));
 }}
 """
 

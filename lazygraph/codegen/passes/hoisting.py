@@ -53,6 +53,7 @@ def hoist(program: Program, layouts: Layouts, settled: Collection[int]) -> list[
         return []  # a team with no task of its own borrows the last one's addresses
     if any(isinstance(root, Dot) for root in layouts.sweeps):
         return []  # it needs the registers, and its pipeline loads ahead anyway
+    # The candidates are the early values that a late instruction uses. Each needs its loads kept.
     stages, layout_of = _stages(program, layouts, settled), _sole_layouts(layouts)
     late = (each for each in flatten(program.body) if each not in stages)
     wanted = {value: None for each in late for value in _operands(each, layouts) if value in stages}
@@ -71,7 +72,7 @@ def hoist(program: Program, layouts: Layouts, settled: Collection[int]) -> list[
 
 
 def _stages(program: Program, layouts: Layouts, settled: Collection[int]) -> dict[Value, int]:
-    """The values that can be had early, each with the loads that it awaits one after another."""
+    """The values that can be had early, each with how many loads it awaits in a row."""
     stages: dict[Value, int] = {}
     readable = {parameter for parameter in program.parameters if parameter.number in settled}
     for each, within in walk(program.body):

@@ -25,8 +25,8 @@ _DEEP = 256  # from this depth on, transposing a product's result costs little
 
 
 class Method(Enum):
-    BLOCKED = auto()  # a block of rows by a vector of columns, accumulated in registers
-    PAIRED = auto()  # the same, on operands that hold two bfloat16 in each word
+    BLOCKED = auto()  # multiply-adds, on the block of the result that a thread holds in registers
+    PAIRED = auto()  # the same for a lone thread, with two bfloat16 in each word
     MMA = auto()  # matrix fragments spread over a warp
     WARPGROUP = auto()  # the same for four warps, whose instruction reads local memory itself
 

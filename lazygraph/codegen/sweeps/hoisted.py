@@ -22,6 +22,7 @@ class HoistedLowering(GroupLowering):
     def run(self) -> None:
         sweeper, (prologue, body) = self.sweeper, self.program.parts
         count, first = sweeper.index(self.program.tasks), sweeper.group.first_task()
+        # A team whose first task is past the last still makes one trip.
         tasks = self.emitter.tasks((first < count).select(count, first + 1))
         with tasks as number, self.nested(repeats=True):
             self.locate_task((number < count).select(number, count - 1))
