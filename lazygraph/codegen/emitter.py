@@ -159,6 +159,10 @@ class Emitter(ABC):
     @abstractmethod
     def narrow_half(self, value: Register, dtype: DType) -> Register: ...
 
+    def keep_order(self) -> None:
+        """The compiler must not move a load or a prefetch across this point."""
+        return
+
     def pinned(self, value: Register) -> Register:
         """A value that the compiler must work out here and keep, rather than where it is used."""
         return value

@@ -14,8 +14,6 @@ from .function import element_type, suffix_of, type_of, typed
 if TYPE_CHECKING:
     from .emitter import LLVMEmitter
 
-_KEEP_ORDER = 'call void asm sideeffect "", ""() nounwind memory(inaccessiblemem: write)'
-
 
 def load(emitter: LLVMEmitter, access: Access) -> Register:
     dtype, width, mask, step = access.dtype, access.width, access.mask, _constant_step(access)
@@ -89,8 +87,6 @@ def prefetch(emitter: LLVMEmitter, access: Access, ahead: int, is_soon: bool) ->
     for offset in range(ahead, ahead + access.width * size, LINE):
         place = _pointer(emitter, access, offset // size)
         emitter.function.call("void", "llvm.prefetch.p0", place, "i32 0", locality, "i32 1")
-    if access.width == 1:  # LLVM would gather lines that are spread through a loop into a burst
-        emitter.function.add(_KEEP_ORDER)
 
 
 def _constant_step(access: Access) -> int | None:

@@ -161,6 +161,10 @@ class LLVMEmitter(Emitter):
     def narrow_half(self, value: Register, dtype: DType) -> Register:
         return value.to(dtype).view(dtypes.uint16)
 
+    def keep_order(self) -> None:
+        effects = "nounwind memory(inaccessiblemem: write)"  # so that loads can still be merged
+        self.function.add(f'call void asm sideeffect "", ""() {effects}')
+
     def pinned(self, value: Register) -> Register:
         """It passes through empty assembly, which LLVM cannot see into."""
         text = f'call {type_of(value.dtype)} asm "", "=r,0"({typed(value)}) nounwind memory(none)'

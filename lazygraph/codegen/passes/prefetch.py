@@ -13,7 +13,6 @@ from .placement import Sweep
 
 LINE = 64  # bytes
 DISTANCE = 2048  # bytes ahead, in a stream
-PANEL_DISTANCE = 8192  # in a product's right operand, whose stream runs on from task to task
 TRIPS = 4  # ahead, in a loop
 _CACHED = 12 << 20  # bytes of a result; a larger one is gone from the caches before it is read
 _LONG = 8192  # bytes of a tile that is fetched as a stream

@@ -5,21 +5,73 @@ A product that reads memory only in bursts, between long runs of arithmetic, wou
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...ir import integers
 from ...ir.integers import Int, ceil_div
 from ...lang.axes import at_start, axes_of, in_memory_order, volume
-from ...lang.instructions import Dot, Load, Value
-from ..passes.prefetch import LINE, foreseeable
+from ...lang.instructions import ByteDot, Dot, Load, Value
+from ..passes.prefetch import DISTANCE, LINE, foreseeable
 from ..passes.products import Stage, plain_load
 from .points import Point
 from .sweeper import Sweeper
 
+_FAR = 8192  # bytes ahead, in a stream that runs on from task to task
+_SHORT_ROW = 1024  # bytes; such rows are fetched several ahead, and longer ones further along
+_LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 _MOST_BYTES = 128 << 10  # of a tile; a larger one would push the present one out of the cache
 
 
-class Ahead:
+class Stream:
+    """A right operand that is read where it lies, as a packed weight is."""
+
     def __init__(self, sweeper: Sweeper, dot: Dot, blocks: Int) -> None:
-        """`blocks` of rows share each run of columns. A packed weight is fetched with no help."""
+        self.sweeper, self.dot = sweeper, dot
+        self.load = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
+        self.share = 0  # the bytes from one step of the depth to the next
+        if self.load and (isinstance(dot, ByteDot) or dot.right not in sweeper.homes):
+            steps = integers.stride(self.load.address, dot.depth) or 0
+            self.share = max(steps, 0) * self.load.dtype.itemsize
+        self.each = sweeper.pin(self.share // integers.maximum(blocks, _LEAST_BLOCKS) + 1)
+
+    def fetch_ahead(self, point: Point, quad: int = 0) -> None:
+        """For a single block of rows, which runs just behind its prefetches.
+
+        They must come evenly, so each quad of a group of bytes asks for its own part. In bursts of
+        a few dozen, the memory gives a third of its rate.
+        """
+        emitter, dot, share = self.sweeper.emitter, self.dot, self.share
+        if self.load is None or not share:
+            return
+        access = self.sweeper.global_access(self.load, point)
+        if not isinstance(dot, ByteDot):
+            emitter.prefetch(access, _FAR if share <= _SHORT_ROW else DISTANCE)
+            return
+        lines, quads = ceil_div(share, LINE), dot.quads.extent
+        ahead = _FAR + dot.period * share  # a period's first step may read from its last bytes
+        for line in range(lines * quad // quads, lines * (quad + 1) // quads):
+            emitter.prefetch(replace(access, width=1), ahead + line * LINE)
+            emitter.keep_order()
+
+    def fetch_next_panel(self, point: Point, step: Int, block: Int) -> None:
+        """For one of several blocks, each of which asks for a part."""
+        sweeper, dot, share = self.sweeper, self.dot, self.share
+        if self.load is None or not share:
+            return
+        access, size = sweeper.global_access(self.load, point), self.load.dtype.itemsize
+        if isinstance(dot, ByteDot) or access.width * size == share:  # it is a panel, with no gaps
+            lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
+            ahead = (depth - step) * share + (block * depth + step) * self.each
+            start = access.base + sweeper.index(ahead // size)
+            fetched = replace(access, base=start, width=lines * LINE // size)
+            sweeper.emitter.prefetch(fetched, 0, is_soon=False)
+
+
+class Ahead:
+    """The operands of a product whose right one is copied first, a tile at a time."""
+
+    def __init__(self, sweeper: Sweeper, dot: Dot, blocks: Int) -> None:
+        """`blocks` of rows share each run of columns."""
         self.sweeper, self.dot, self.blocks = sweeper, dot, integers.greatest(blocks)
         loops = sweeper.layouts.sweeps[dot].loops
         self.later = sweeper.next_task

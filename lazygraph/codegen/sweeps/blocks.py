@@ -9,20 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from ...ir import dtypes, integers
-from ...ir.integers import Int, ceil_div
+from ...ir.integers import Int
 from ...lang.instructions import ByteDot, Dot, Load, Store
 from ..emitter import Register, Space
-from ..passes.prefetch import DISTANCE, LINE, PANEL_DISTANCE
-from ..passes.products import Product, plain_load
+from ..passes.products import Product
 from ..passes.spread import Spread
-from .ahead import Ahead
+from .ahead import Ahead, Stream
 from .homes import Home
 from .multiply import along_depth, most_rows, multiply_add
 from .points import Point
 from .sweeper import Sweeper
-
-_SHORT_ROW = 1024  # bytes; such rows are fetched several ahead, and longer ones further along
-_LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 
 
 def lower_in_blocks(
@@ -42,8 +38,8 @@ def lower_in_blocks(
         is_tall = isinstance(count, int) and count >= 8 * most  # so a short last block costs little
         height = most if is_tall else next(even, most)
     # The rows that are left over make one block if their number is known, and else one each.
-    count = _once(sweeper, integers.maximum(count, 0))
-    blocks, rest = _once(sweeper, count // height), _once(sweeper, count % height)
+    count = sweeper.pin(integers.maximum(count, 0))
+    blocks, rest = sweeper.pin(count // height), sweeper.pin(count % height)
     last = rest if isinstance(rest, int) else 1
     product = _Blocks(sweeper, dot, finish, later, blocks)
     with sweeper.sweep({columns: Spread.covering(columns.extent, run)}) as column:
@@ -52,13 +48,6 @@ def lower_in_blocks(
         if last:
             with sweeper.loop(rest // last) as row:
                 product.block(column, blocks * height + row, last, None)
-
-
-def _once(sweeper: Sweeper, value: Int) -> Int:
-    """A nonnegative integer, worked out here and not in the loops that use it."""
-    if isinstance(value, int):
-        return value
-    return sweeper.name(sweeper.emitter.pinned(sweeper.index(value)), integers.greatest(value) + 1)
 
 
 class _Blocks:
@@ -70,15 +59,9 @@ class _Blocks:
         later: Sequence[Load | Store],
         count: Int,
     ) -> None:
-        self.sweeper, self.dot, self.is_single = sweeper, dot, integers.greatest(count) <= 1
-        self.finish, self.later, self.is_passing = finish, later, dot not in sweeper.homes
-        self.ahead = Ahead(sweeper, dot, count)
-        self.stream = plain_load(dot.stream if isinstance(dot, ByteDot) else dot.right)
-        self.share = 0  # the bytes of it that each step of the depth takes
-        if self.stream and (isinstance(dot, ByteDot) or dot.right not in sweeper.homes):
-            steps = integers.stride(self.stream.address, dot.depth) or 0
-            self.share = max(steps, 0) * self.stream.dtype.itemsize
-        self.step = _once(sweeper, self.share // integers.maximum(count, _LEAST_BLOCKS) + 1)
+        self.sweeper, self.dot, self.finish, self.later = sweeper, dot, finish, later
+        self.is_passing, self.is_single = dot not in sweeper.homes, integers.greatest(count) <= 1
+        self.ahead, self.stream = Ahead(sweeper, dot, count), Stream(sweeper, dot, count)
 
     def block(self, column: Point, first: Int, height: int, number: Int | None) -> None:
         sweeper, emitter, dot = self.sweeper, self.sweeper.emitter, self.dot
@@ -91,7 +74,7 @@ class _Blocks:
         for k in self._steps():
             shared, *points = (p.moved(dot.depth, k, valid=True) for p in (column, *corners))
             if not self.is_single and number is not None:
-                self._fetch_next_panel(shared, k, number)
+                self.stream.fetch_next_panel(shared, k, number)
                 self.ahead.at_step(column, number, height, k)
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
@@ -120,7 +103,8 @@ class _Blocks:
     def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:
         dot, value = self.dot, self.sweeper.value
         if isinstance(dot, Product):
-            self._fetch_ahead(shared)
+            if self.is_single:
+                self.stream.fetch_ahead(shared)
             right = value(dot.right, shared)
             return [multiply_add(dot, t, value(dot.left, p), right) for p, t in zip(points, totals)]
         assert isinstance(dot, ByteDot)
@@ -140,40 +124,10 @@ class _Blocks:
         starts = [zero if dot.minimum else value(dot.sums, point) for point in points]
         products = [emitter.splat(start, shared.width) for start in starts]
         for quad in range(dot.quads.extent):
-            self._fetch_ahead(shared, quad, dot.quads.extent)
+            if self.is_single:
+                self.stream.fetch_ahead(shared, quad)
             right = value(dot.right, shared.moved(dot.quads, quad, valid=True))
             for row, point in enumerate(points):
                 left = value(dot.left, point.moved(dot.quads, quad, valid=True))
                 products[row] = emitter.dot_quads(products[row], left, right, dot.bits)
         return products
-
-    def _fetch_ahead(self, point: Point, part: int = 0, parts: int = 1) -> None:
-        """A single block runs just behind its prefetches, which a step asks for in parts.
-
-        They must come evenly: in bursts of a few dozen, the memory gives a third of its rate.
-        """
-        emitter, dot, stream, share = self.sweeper.emitter, self.dot, self.stream, self.share
-        if stream is None or not share or not self.is_single:
-            return
-        access = self.sweeper.global_access(stream, point)
-        if not isinstance(dot, ByteDot):
-            emitter.prefetch(access, PANEL_DISTANCE if share <= _SHORT_ROW else DISTANCE)
-            return
-        lines = ceil_div(share, LINE)
-        for line in range(lines * part // parts, lines * (part + 1) // parts):
-            # The first step of a period may read from the last bytes of it.
-            ahead = PANEL_DISTANCE + dot.period * share + line * LINE
-            emitter.prefetch(replace(access, width=1), ahead)
-
-    def _fetch_next_panel(self, point: Point, k: Int, number: Int) -> None:
-        """Each of several blocks takes a share of it, if the right operand lies in panels."""
-        sweeper, dot, stream, share = self.sweeper, self.dot, self.stream, self.share
-        if stream is None or not share:
-            return
-        access, size = sweeper.global_access(stream, point), stream.dtype.itemsize
-        if isinstance(dot, ByteDot) or access.width * size == share:
-            lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
-            ahead = (depth - k) * share + (number * depth + k) * self.step
-            start = access.base + sweeper.index(ahead // size)
-            fetched = replace(access, base=start, width=lines * LINE // size)
-            sweeper.emitter.prefetch(fetched, 0, is_soon=False)

@@ -78,6 +78,12 @@ class Sweeper(Indexer):
         with self.emitter.loop(self.index(count), unroll) as trip:
             yield self.name(trip, integers.greatest(count))
 
+    def pin(self, value: Int) -> Int:
+        """A nonnegative integer, worked out here and not in the loops that use it."""
+        if isinstance(value, int):
+            return value
+        return self.name(self.emitter.pinned(self.index(value)), integers.greatest(value) + 1)
+
     def valid_count(self, axis: Axis, point: Point) -> Int:
         return integers.minimum(axis.extent, point.resolve(axis.stop - axis.start))
 
