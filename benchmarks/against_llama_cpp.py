@@ -1,6 +1,6 @@
 """Prefill and decode on the CPU beside llama.cpp: the same GGUF file, threads and run.
 
-The engines take turns, and each rate is a median. llama.cpp runs with flash attention on and off,
+The engines take turns, and each figure is a median. llama.cpp runs with flash attention on and off,
 and the better counts. Loops that only read memory take turns with decoding, and give its ceiling.
 Needs the `llm` and `bench` extras, and about 15 GB of disk.
 """
@@ -20,7 +20,7 @@ import bandwidth
 import gguf_writer
 import llama_cpp
 import numpy as np
-from measuring import heading, in_turns, rounded, row, seconds, turn
+from measuring import heading, in_turns, rounded, row, seconds, turn, wait_until_idle
 
 import lazygraph as lg
 from lazygraph import llm
@@ -30,7 +30,7 @@ from lazygraph.llm.config import Config
 from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
-STEPS, TURNS = 3, 5  # tokens in a call, and decoding's turns for each repeat
+TURNS = 12  # of decoding, for each repeat. Each has three tokens, and times the last two.
 LONG = 1024  # tokens of a prompt that llama.cpp is too slow to read twice
 USUAL = ("prefill", 512), ("decode", 1)  # the cases that every model has
 
@@ -123,7 +123,7 @@ class Ours:
         self.reach(prompt)
 
     def decode(self):
-        list(itertools.islice(self.tokens, STEPS))
+        next(self.tokens)
 
     def state_traffic(self, position):
         """The bytes that a step must move: a cache is read, and a recurrent state written too."""
@@ -165,25 +165,43 @@ class Peer:
         self.feed(prompt)
 
     def decode(self):
-        for _ in range(STEPS):
-            self.feed([int(self.logits.argmax())])
+        self.feed([int(self.logits.argmax())])
 
 
-def prefill_rates(engines, prompt, repeats):
-    runs = {engine: partial(engine.prefill, prompt) for engine in engines}
-    times = in_turns(runs, 1 if len(prompt) > LONG else repeats, seconds)
-    return [len(prompt) / times[engine] for engine in engines]
+def take_turns(timers, rounds):
+    """An array of seconds for each. Only those of one round can be compared on a shared host."""
+    taken = np.array([[timer() for timer in timers] for _ in range(rounds)])
+    return list(taken.T)
 
 
-def decode_rates(engines, prompt, repeats, readers):
-    """Each engine's, and the bytes a second that memory gave meanwhile."""
+def beside(case, tokens, ours, peers):
+    """Both rates and their ratio, from the times of so many tokens."""
+    peer = min(peers, key=lambda times: np.median(times / ours))
+    rates = (rounded(tokens / np.median(times)) for times in (ours, peer))
+    return [*rates, f"{np.median(peer / ours):.2f}", case.target]
+
+
+def time_prefill(case, engines, prompt, repeats):
+    timers = [partial(seconds, engine.prefill, prompt) for engine in engines]
+    ours, *peers = take_turns(timers, 1 if len(prompt) > LONG else repeats)
+    return beside(case, len(prompt), ours, peers)
+
+
+def reading_turn(read):
+    wait_until_idle()
+    return seconds(read)
+
+
+def time_decode(case, engines, prompt, repeats, readers, nbytes):
+    """Also what memory gave meanwhile, and the share of it that `nbytes` a token make."""
     for engine in engines:
         engine.reach(prompt)
-    readers = bandwidth.fastest(readers, 2)
-    runs = readers | {engine: engine.decode for engine in engines}
-    times = in_turns(runs, TURNS * repeats, partial(turn, least=0))  # so all stay at one position
-    ceiling = bandwidth.NBYTES / min(times[style] for style in readers)
-    return [STEPS / times[engine] for engine in engines], ceiling
+    first, second = (partial(reading_turn, read) for read in bandwidth.fastest(readers, 2))
+    own, *others = (partial(turn, engine.decode, least=0) for engine in engines)
+    before, ours, after, *peers = take_turns([first, own, second, *others], TURNS * repeats)
+    reading = min(before, after, key=lambda times: np.median(times / ours)) / bandwidth.NBYTES
+    memory = f"{1e-9 / np.median(reading):.1f}", f"{np.median(nbytes * reading / ours):.0%}"
+    return [*beside(case, 1, ours, peers), *memory]
 
 
 def warm_up(ours, peers, prompt):
@@ -200,22 +218,19 @@ def warm_up(ours, peers, prompt):
 def compare(path, group, readers, options):
     """The cases of one file, each with its figures."""
     longest = max(case.tokens for case in group)
-    decoded = 3 * STEPS * TURNS * options.repeats  # a turn has three calls
+    decoded = 3 * TURNS * options.repeats
     ours = Ours(path, context := longest + decoded + 1)
     peers = [Peer(path, context, options.threads, flash) for flash in (False, True)]
     tokens = np.random.default_rng(0).integers(ours.model.vocabulary, size=max(longest, 16))
     warm_up(ours, peers, tokens.tolist())
 
     for case in group:
-        arguments = [ours, *peers], tokens[: case.tokens].tolist(), options.repeats
+        arguments = case, [ours, *peers], tokens[: case.tokens].tolist(), options.repeats
         if case.phase == "prefill":
-            (rate, *others), memory = prefill_rates(*arguments), ()
+            figures = time_prefill(*arguments)
         else:
-            (rate, *others), ceiling = decode_rates(*arguments, readers)
             moved = path.stat().st_size + ours.state_traffic(case.tokens + decoded / 2)
-            memory = f"{ceiling / 1e9:.1f}", f"{rate * moved / ceiling:.0%}"
-        peer = max(others)
-        figures = [rounded(rate), rounded(peer), f"{rate / peer:.2f}", case.target, *memory]
+            figures = time_decode(*arguments, readers, moved)
         print(case, *figures, sep=" | ", file=sys.stderr)  # the tables wait for the last one
         yield case, figures
 
@@ -243,7 +258,7 @@ def crowded(path, options):
             ours.decode()
 
     runs = {n: partial(decode, n * options.threads) for n in (1, 2)}
-    usual, doubled = in_turns(runs, TURNS * options.repeats).values()
+    usual, doubled = in_turns(runs, TURNS).values()
     share = f"{usual / doubled:.2f}"
     row("decode with twice the threads, as a share of its rate", share, "", "", 0.5)
     time.sleep(0.1)

@@ -69,7 +69,7 @@ def readers():
 def fastest(functions, count):
     """Those of the readers that take least time just now."""
     times = in_turns(functions, 7, seconds)
-    return {style: functions[style] for style in sorted(times, key=times.get)[:count]}
+    return [functions[style] for style in sorted(times, key=times.get)[:count]]
 
 
 if __name__ == "__main__":
