@@ -115,16 +115,13 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
         grid.width = 2 * narrow  # so that the left operand is read once
     elif in_rows and tiles.matmul_wide:
         grid.height, grid.width = tiles.matmul_wide.rows, tiles.matmul_wide.columns
-        # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
-        if length * rows > _CACHED:
+        if length * rows > _CACHED:  # then more tasks, to finish level, cost next to nothing
             grid.shorten(4 * tiles.tasks, least=grid.width // 2 + 1)
-        elif count_tasks(grid.blocks) < tiles.tasks:
-            grid.width = narrow
 
     # A shallow tile is fetched in time. A deep one costs less, if many long rows share its wait,
     # or if there are so few that the operands change places.
     is_turned = any(stride(read.index, row) == 1 for read in left)
-    is_deep = not is_turned and (rows >= _MANY_ROWS if in_rows else 4 * rows <= narrow)
+    is_deep = not is_turned and (rows >= _MANY_ROWS or (not in_rows and 4 * rows <= narrow))
     shallow = floor_power_of_two(_FETCHED // min(grid.width, columns))
     depth = tiles.matmul.depth if is_deep else min(shallow, tiles.matmul.depth)
 
