@@ -48,7 +48,6 @@ class Tiles:
     """Tile sizes, in elements. A name that ends in `half` is for operands of 16 bits."""
 
     map: int  # of one task of an elementwise or reducing kernel
-    fold: int  # of the reduced axis, in one trip of its loop
     matvec: int  # of the matrix, in one task of its product with a vector
     tasks: int  # a count below which tiles are made smaller
     matmul: ProductTile
@@ -80,7 +79,6 @@ class Tiles:
 
 CPU_TILES = Tiles(
     map=8192,
-    fold=4096,
     matvec=32768,
     tasks=4,
     matmul=ProductTile(192, 64, 1024),
@@ -99,7 +97,6 @@ CPU_TILES = Tiles(
 )
 GPU_TILES = Tiles(
     map=1024,
-    fold=4096,
     matvec=8192,
     tasks=128,
     matmul=ProductTile(64, 64, 16),

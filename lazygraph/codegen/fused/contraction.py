@@ -12,7 +12,7 @@ from ...ir import dtypes, integers
 from ...ir.integers import Variable, ceil_div, greatest, is_linear, round_up, stride
 from ...lang.target import ProductTile, Target
 from ..passes.spread import WARP
-from .division import Block, Blocks, Division, count_tasks, floor_power_of_two
+from .division import FOLD, Block, Blocks, Division, count_tasks, floor_power_of_two
 from .formula import Decode, Domain, Formula
 
 _CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
@@ -59,13 +59,13 @@ def _is_in_halves(formula: Formula) -> bool:
 def _row_of_bytes(formula: Formula, target: Target) -> Division:
     """A group's task multiplies one row of rounded inputs by a few columns of each weight."""
     tiles, products, column = target.tiles, formula.products, formula.sides.columns[-1]
-    depth = min(greatest(products[0].index), tiles.fold)
+    depth = min(greatest(products[0].index), FOLD)
     width = max(2, floor_power_of_two(2 * tiles.matvec // (depth * len(products))))
     # While tasks are few they are narrowed, as far as one column for each warp.
     while width > max((column.greatest + 1) // tiles.tasks, target.threads // WARP):
         width //= 2
     blocks = [Block(v, size, width if v == column else 1) for v, size in reversed(formula.domain)]
-    return Division(blocks, depth=tiles.fold, uses_dot=True, has_rows=False)
+    return Division(blocks, depth=FOLD, uses_dot=True, has_rows=False)
 
 
 def _tile_from_table(formula: Formula, target: Target) -> ProductTile:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ...ir.integers import Int, Variable, ceil_div, greatest
 from .formula import Domain
 
+FOLD = 4096  # elements of a reduced axis in one trip of its loop, on every target
+
 
 class Block(NamedTuple):
     """A dimension, and how much of it is taken at a time."""

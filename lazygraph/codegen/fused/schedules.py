@@ -13,7 +13,7 @@ from ...ir.integers import Int, Variable, greatest, leaves, round_up, stride
 from ...lang.target import Target
 from ..passes.spread import WARP
 from .contraction import contraction
-from .division import Block, Blocks, Division, count_tasks, floor_power_of_two, spend
+from .division import FOLD, Block, Blocks, Division, count_tasks, floor_power_of_two, spend
 from .formula import Domain, Fold, Formula, Read
 
 _COLUMNS = 64  # side by side in a task that reduces across rows
@@ -77,7 +77,7 @@ def _across_rows(results: Domain, loops: Blocks, target: Target) -> Division:
     tiles, (_, innermost) = target.tiles, results[-1]
     share = math.prod(greatest(size) for _, size in results) // tiles.tasks
     width = max(round_up(min(greatest(innermost), share, tiles.across), _COLUMNS), _COLUMNS)
-    return Division(spend(results, width), loops, depth=floor_power_of_two(tiles.fold * 2 // width))
+    return Division(spend(results, width), loops, depth=floor_power_of_two(FOLD * 2 // width))
 
 
 def _row_reduction(formula: Formula, target: Target) -> Division:
@@ -86,19 +86,19 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
     folded = set().union(*(formula.variables[number] for number in folds))
     split = max((at + 1 for at, (v, _) in enumerate(formula.domain) if v in folded), default=0)
     rows, columns = formula.domain[:split], formula.domain[split:]
-    loops = spend(columns, tiles.fold)
+    loops = spend(columns, FOLD)
     if rows and not any(_runs_along(formula, *pair) for pair in folds.items()):
         return _across_rows(rows, loops, target)
 
-    lengths = [min(greatest(fold.index), tiles.fold) for fold in folds.values()]
+    lengths = [min(greatest(fold.index), FOLD) for fold in folds.values()]
     if formula.products:
         # All of a task's loads are in flight at once, so the fewer tasks the less waiting.
         height = floor_power_of_two(tiles.matvec // sum(lengths))
-        least = max(1, tiles.fold // sum(lengths))
+        least = max(1, FOLD // sum(lengths))
     else:
-        work = max(*lengths, min(math.prod(greatest(size) for _, size in columns), tiles.fold))
-        height = floor_power_of_two(tiles.fold // work)  # each pass finds its rows in the cache
+        work = max(*lengths, min(math.prod(greatest(size) for _, size in columns), FOLD))
+        height = floor_power_of_two(FOLD // work)  # each pass finds its rows in the cache
         least = height if target.threads == 1 else max(1, target.threads * target.vector // work)
     while height > least and count_tasks(spend(rows, height)) < tiles.tasks:
         height //= 2
-    return Division(spend(rows, height), loops, depth=tiles.fold)
+    return Division(spend(rows, height), loops, depth=FOLD)

@@ -6,19 +6,23 @@ Each vector of the right operand is loaded once for a whole block of rows.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ...ir import dtypes, integers
-from ...ir.integers import Int
+from ...ir.integers import Int, ceil_div
 from ...lang.instructions import ByteDot, Dot, Load, Store
+from ...lang.target import Target
 from ..emitter import Register, Space
-from ..passes.products import Product
+from ..passes.products import Product, plain_load
 from ..passes.spread import Spread
 from .ahead import Ahead, Stream
 from .homes import Home
-from .multiply import along_depth, most_rows, multiply_add
+from .multiply import multiply_add
 from .points import Point
 from .sweeper import Sweeper
+
+_MOST_ROWS = 12  # of a block
 
 
 def lower_in_blocks(
@@ -33,10 +37,7 @@ def lower_in_blocks(
     if isinstance(dot, ByteDot):
         run, height = min(run, target.quantized_panel), min(target.byte_rows, rows.extent)
     else:
-        most = min(most_rows(target, run * dot.dtype.itemsize), rows.extent)
-        even = (n for n in range(most, (2 * most - 1) // 3, -1) if rows.extent % n == 0)
-        is_tall = isinstance(count, int) and count >= 8 * most  # so a short last block costs little
-        height = most if is_tall else next(even, most)
+        height = _block_height(target, run * dot.dtype.itemsize, rows.extent, count)
     # The rows that are left over make one block if their number is known, and else one each.
     count = sweeper.pin(integers.maximum(count, 0))
     blocks, rest = sweeper.pin(count // height), sweeper.pin(count % height)
@@ -48,6 +49,29 @@ def lower_in_blocks(
         if last:
             with sweeper.loop(rest // last) as row:
                 product.block(column, blocks * height + row, last, None)
+
+
+def _block_height(target: Target, row_bytes: int, extent: int, count: Int) -> int:
+    """As many rows as the registers hold, or a few less if that leaves none over."""
+    vectors = ceil_div(row_bytes, 4 * target.vector)
+    held = max(1, target.block.rows * target.block.vectors // vectors)
+    most = min(held, _MOST_ROWS, extent)
+    if isinstance(count, int) and count >= 8 * most:  # then a short last block costs little
+        return most
+    return next((n for n in range(most, (2 * most - 1) // 3, -1) if extent % n == 0), most)
+
+
+@contextmanager
+def _along_depth(sweeper: Sweeper, product: Dot) -> Iterator[Int]:
+    """A left operand that lies in runs gets a loop over each, which is then free of divisions."""
+    depth, load = product.depth, None if product.left in sweeper.homes else plain_load(product.left)
+    count, run = sweeper.valid_count(depth, Point()), load and integers.period(load.address, depth)
+    if run and all(integers.divisor(n) % run == 0 for n in (depth.start, depth.stop, depth.extent)):
+        with sweeper.loop(count // run) as outer, sweeper.loop(run) as inner:
+            yield outer * run + inner
+    else:
+        with sweeper.loop(count) as k:
+            yield k
 
 
 class _Blocks:
@@ -64,6 +88,7 @@ class _Blocks:
         self.ahead, self.stream = Ahead(sweeper, dot, count), Stream(sweeper, dot, count)
 
     def block(self, column: Point, first: Int, height: int, number: Int | None) -> None:
+        """`height` rows from `first`. A block of those that are left over has no `number`."""
         sweeper, emitter, dot = self.sweeper, self.sweeper.emitter, self.dot
         corners = [column.moved(dot.axes[0], first + row, valid=True) for row in range(height)]
         for corner in corners:
@@ -97,7 +122,7 @@ class _Blocks:
                 with sweeper.loop(count // 2) as pair:
                     yield from (2 * pair, 2 * pair + 1)
                 return
-        with along_depth(sweeper, dot) as k:
+        with _along_depth(sweeper, dot) as k:
             yield k
 
     def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:

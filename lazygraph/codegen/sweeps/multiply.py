@@ -1,4 +1,4 @@
-"""Lower a group's product: in blocks of registers, or on the fragments of a warp or four."""
+"""Lower a group's product: step by step in registers, or on the fragments of a warp or four."""
 
 from __future__ import annotations
 
@@ -6,31 +6,22 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ...ir import dtypes, integers
+from ...ir import dtypes
 from ...ir.integers import Int, ceil_div
 from ...ir.scalar import Math
 from ...lang.axes import Axis
-from ...lang.instructions import Dot, Value
-from ...lang.target import Target
+from ...lang.instructions import Value
 from .. import arithmetic
 from ..emitter import Access, Array, Register, Space
 from ..group_emitter import Slice, Totals
-from ..passes.products import Method, Product, plain_load
+from ..passes.products import Method, Product
 from ..passes.spread import FRAGMENT, WARP, WARPGROUP
 from .homes import Home, Swizzled
 from .points import Point
 from .sweeper import Sweeper
 
-_MOST_ROWS = 12  # of a block
 _STEPS = 16  # of the depth, in one trip of a product's loop
 _LEFT, _RIGHT = 0, 1  # an operand's side, which is also the place of its axis in the product
-
-
-def most_rows(target: Target, row_bytes: int) -> int:
-    """Of a block of a product that registers hold."""
-    rows, vectors = target.block
-    needed = ceil_div(row_bytes, 4 * target.vector)  # vectors in each row
-    return max(1, min(rows * vectors // needed, _MOST_ROWS))
 
 
 @contextmanager
@@ -61,19 +52,6 @@ def _step_by_step(sweeper: Sweeper, product: Product, totals: Home) -> None:
             left, right = (sweeper.value(side, point) for side in (product.left, product.right))
             total = sweeper.tile_access(product, point, totals)
             sweeper.store(total, multiply_add(product, sweeper.emitter.load(total), left, right))
-
-
-@contextmanager
-def along_depth(sweeper: Sweeper, product: Dot) -> Iterator[Int]:
-    """A left operand that lies in runs gets a loop over each, which is then free of divisions."""
-    depth, load = product.depth, None if product.left in sweeper.homes else plain_load(product.left)
-    count, run = sweeper.valid_count(depth, Point()), load and integers.period(load.address, depth)
-    if run and all(integers.divisor(n) % run == 0 for n in (depth.start, depth.stop, depth.extent)):
-        with sweeper.loop(count // run) as outer, sweeper.loop(run) as inner:
-            yield outer * run + inner
-    else:
-        with sweeper.loop(count) as k:
-            yield k
 
 
 def multiply_add(product: Product, total: Register, left: Register, right: Register) -> Register:
