@@ -39,7 +39,7 @@ FIELDS = (
 )
 FIELD_WORDS = 16
 _SPINS_PER_YIELD = 256
-_SPINS_BEFORE_SLEEP = 20_000
+_SPINS_BEFORE_SLEEP = 60_000  # about a millisecond, which outlasts the Python between two tokens
 
 WORD, INT, POINTER, VOID = ir.IntType(64), ir.IntType(32), ir.PointerType(), ir.VoidType()
 _KERNEL = ir.FunctionType(VOID, [WORD, WORD, POINTER, POINTER, POINTER, WORD])
