@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...ir import integers
 from ...ir.integers import Int, ceil_div
 from ...lang.axes import at_start, axes_of, in_memory_order, volume
-from ...lang.instructions import ByteDot, Dot, Load, Value
+from ...lang.instructions import ByteDot, Dot, Load, Store, Value
 from ..passes.prefetch import DISTANCE, LINE, foreseeable
 from ..passes.products import Stage, plain_load
 from .points import Point
@@ -68,7 +68,7 @@ class Stream:
 
 
 class Ahead:
-    """The operands of a product whose right one is copied first, a tile at a time."""
+    """What a product would meet in bursts: a tile that it copies, its next rows, its result."""
 
     def __init__(self, sweeper: Sweeper, dot: Dot, blocks: Int) -> None:
         """`blocks` of rows share each run of columns."""
@@ -79,6 +79,7 @@ class Ahead:
             self.later = {loops[-1].counter: loops[-1].counter.expr + 1}
         self.left: Load | None = None
         self.right: Load | None = None
+        self.result = _turned_result(sweeper, dot)
         if not isinstance(dot.right, Stage):
             return
         left = None if dot.left in sweeper.homes else _matrix(dot.left)
@@ -90,23 +91,34 @@ class Ahead:
             self.right = right if moves else None
 
     def at_step(self, column: Point, block: Int, height: int, step: Int) -> None:
-        """Ask for the next block's rows, and the next trip's or task's right operand."""
+        """Ask for the next block's rows, the next right operand, and the result's lines."""
         columns, depth = self.dot.axes[1], self.dot.depth.extent
         if self.left:
             self._fetch(self.left, Point(), (block + 1) * height, step * height, height)
-        if self.right:
-            runs = ceil_div(columns.extent, column.width)
-            share = ceil_div(volume(self.right.axes), runs * self.blocks * depth)
-            done = (column.at[columns].offset // column.width * self.blocks + block) * depth + step
-            self._fetch(self.right, Point(trips=self.later), 0, done * share, share)
+        steps = ceil_div(columns.extent, column.width) * self.blocks * depth
+        done = (column.at[columns].offset // column.width * self.blocks + block) * depth + step
+        for tile, point in ((self.right, Point(trips=self.later)), (self.result, Point())):
+            if tile:
+                share = ceil_div(volume(tile.axes), steps)
+                self._fetch(tile, point, 0, done * share, share)
 
-    def _fetch(self, load: Load, point: Point, row: Int, start: Int, count: int) -> None:
+    def _fetch(self, access: Load | Store, point: Point, row: Int, start: Int, count: int) -> None:
         """So many elements of a matrix, counting in memory's order from the start of a row."""
-        rows, columns = in_memory_order(axes_of(load.address), load.address)
-        for offset in range(0, min(count, 2 * LINE), LINE // load.dtype.itemsize):
+        rows, columns = in_memory_order(axes_of(access.address), access.address)
+        for offset in range(0, min(count, 2 * LINE), LINE // access.dtype.itemsize):
             down, across = (start + offset) // columns.extent, (start + offset) % columns.extent
             there = point.moved(rows, row + down).moved(columns, across)
-            self.sweeper.prefetch(load, there, is_soon=False)
+            self.sweeper.prefetch(access, there, is_soon=False)
+
+
+def _turned_result(sweeper: Sweeper, dot: Dot) -> Store | None:
+    """A store that transposes the product, and so comes all at once when that is finished."""
+    readers = [root for root, sweep in sweeper.layouts.sweeps.items() if dot in sweep.kept]
+    for store in foreseeable(readers):
+        turns = integers.stride(store.address, dot.axes[0]) == 1
+        if isinstance(store, Store) and turns and set(axes_of(store.address)) == set(dot.axes):
+            return store
+    return None
 
 
 def _matrix(value: Value) -> Load | None:

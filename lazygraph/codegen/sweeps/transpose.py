@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...ir.dtypes import bool_
 from ...ir.integers import Int, ceil_div, minimum
 from ...lang.axes import Axis, is_contiguous
-from ...lang.instructions import Cell, Load, Store, Value
+from ...lang.instructions import Cell, Dot, Load, Store, Value
 from ..emitter import Access, Register, Space
 from ..passes.prefetch import foreseeable
 from ..passes.products import Stage
@@ -73,8 +73,10 @@ def lower_turn(
     buffers = {
         part: sweeper.memory.array(Space.PRIVATE, part.dtype, strip * side**2) for part in parts
     }
-    loads = sweeper.layouts.sweeps[root].loads
-    accesses = foreseeable([*loads, root]) if isinstance(root, Store) else []
+    sweep = sweeper.layouts.sweeps[root]
+    is_fetched = any(isinstance(tile, Dot) for tile in sweep.kept)  # by the product, as it ran
+    stores = [] if is_fetched else [root]
+    accesses = foreseeable([*sweep.loads, *stores]) if isinstance(root, Store) else []
 
     def line(part: Value, square: Int, number: Int) -> Access:
         """A vector of the buffer that holds a part's strip."""
