@@ -115,8 +115,11 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
         grid.width = 2 * narrow  # so that the left operand is read once
     elif in_rows and tiles.matmul_wide:
         grid.height, grid.width = tiles.matmul_wide.rows, tiles.matmul_wide.columns
-        if length * rows > _CACHED:  # then more tasks, to finish level, cost next to nothing
+        # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
+        if length * rows > _CACHED:
             grid.shorten(4 * tiles.tasks, least=grid.width // 2 + 1)
+        elif count_tasks(grid.blocks) < tiles.tasks:
+            grid.width = narrow
 
     # A shallow tile is fetched in time. A deep one costs less, if many long rows share its wait,
     # or if there are so few that the operands change places.
