@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from ..errors import KernelError
 from .values import Tile
 
+_NO_NEXT = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE")
+
 
 class Uses(NamedTuple):
     """Of the local names, in a stretch of code."""
@@ -26,11 +28,27 @@ class Uses(NamedTuple):
     assigned: frozenset[str]
 
 
+def _following(code: CodeType, start: int) -> list[dis.Instruction]:
+    """The instructions that may run after the one at an offset, and so not the other branch's."""
+    steps = list(dis.get_instructions(code))
+    if start < 0:
+        return steps
+    place = {step.offset: number for number, step in enumerate(steps)}
+    reached, pending = set(), [max(place[offset] for offset in place if offset <= start)]
+    while pending:
+        if (number := pending.pop()) not in reached:
+            reached.add(number)
+            step = steps[number]
+            pending += [place[step.argval]] if step.opcode in dis.hasjrel else []
+            pending += [] if step.opname.startswith(_NO_NEXT) else [number + 1]
+    return [steps[number] for number in sorted(reached)]
+
+
 @lru_cache(maxsize=1024)
 def uses(code: CodeType, start: int = -1, stop: float = math.inf) -> Uses:
     first_use: dict[str, str] = {}
     assigned = set()
-    for step in dis.get_instructions(code):
+    for step in _following(code, start):
         if start < step.offset < stop and ("_FAST" in step.opname or "_DEREF" in step.opname):
             # One instruction may do two things, as STORE_FAST_LOAD_FAST does.
             verbs = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]

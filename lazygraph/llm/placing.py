@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 import lazygraph as lg
 from lazygraph import nn
 
-from ..runtime import quotas
+from ..tensor.core.threads import in_threads
 from .config import Config, ModelError, quoted
 from .files.stored import Stored, Weights
 from .layers.decoder import Decoder
@@ -52,8 +51,7 @@ def fill(
 
     # A weight is in memory twice as it is laid out, so the largest go while there is room.
     names = sorted(weights, key=lambda name: -math.prod(weights[name].shape))
-    with ThreadPoolExecutor(min(quotas.threads(), _MOST_THREADS)) as threads:
-        state = dict(zip(names, threads.map(place, names)))
+    state = dict(zip(names, in_threads(place, names, _MOST_THREADS)))
     decoder.load_state_dict(state | ({_HEAD: state[_EMBEDDING]} if is_tied else {}), assign=True)
     _set_precision(decoder, exact)
 

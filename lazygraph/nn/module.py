@@ -30,6 +30,10 @@ class _Slot(NamedTuple):
     tensor: lg.Tensor
 
     @property
+    def place(self) -> tuple[int, str]:
+        return id(self.module), self.name
+
+    @property
     def is_buffer(self) -> bool:
         return self.name in self.module._buffers
 
@@ -72,9 +76,17 @@ class Module(Watched):
     # Layers
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        for name, value in vars(self).items():
-            if isinstance(value, Module) or not name.startswith("_"):
-                yield from _layers(name, value)
+        """Those in plain containers count too, unless one is a layer that this is a part of."""
+        for name, layer, is_listed in _held(self):
+            if is_listed and _leads_to(layer, self, through_lists=True):
+                if _leads_to(layer, self):
+                    continue
+                if not _leads_to(self, layer):
+                    raise ValueError(
+                        f"{type(self).__name__}.{name} and its owner each list the other; "
+                        "start the name of the list that holds the parent with _"
+                    )
+            yield name, layer
 
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
@@ -164,7 +176,10 @@ class Module(Watched):
 
         Nothing changes unless the shapes all match and, if `strict`, the keys too.
         """
-        own = self.state_dict()
+        saved = [slot for slot in self._slots() if slot.is_saved]
+        # A layer that has several names need come under only one.
+        given = {slot.place for slot in saved if isinstance(state, Mapping) and slot.key in state}
+        own = {s.key: s.tensor for s in saved if s.place not in given or s.key in state}
         values = fitting("load_state_dict", own, state, strict)
         for key in () if assign else values:
             writable(f"load_state_dict: {key}", own[key])
@@ -176,14 +191,31 @@ class Module(Watched):
         return IncompatibleKeys(sorted(own.keys() - state), sorted(state.keys() - own))
 
 
-def _layers(name: str, value: Any) -> Iterator[tuple[str, Module]]:
-    """Those in plain containers count too, or they would quietly be neither trained nor saved."""
+def _held(module: Module) -> Iterator[tuple[str, Module, bool]]:
+    """Each layer that its attributes hold, with whether that is within a list, tuple or dict."""
+    for name, value in vars(module).items():
+        if isinstance(value, Module):
+            yield name, value, False
+        elif not name.startswith("_"):
+            yield from ((path, layer, True) for path, layer in _listed(name, value, ()))
+
+
+def _listed(name: str, value: Any, around: tuple[int, ...]) -> Iterator[tuple[str, Module]]:
     if isinstance(value, Module):
         yield name, value
-    elif isinstance(value, list | tuple | dict):
+    elif isinstance(value, list | tuple | dict) and id(value) not in around:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if isinstance(item, Module | list | tuple | dict):
-                yield from _layers(f"{name}.{key}", item)
+                yield from _listed(f"{name}.{key}", item, (*around, id(value)))
+
+
+def _leads_to(start: Module, goal: Module, through_lists: bool = False) -> bool:
+    seen, pending = set(), [start]
+    while pending and pending[-1] is not goal:
+        if id(module := pending.pop()) not in seen:
+            seen.add(id(module))
+            pending += [x for _, x, is_listed in _held(module) if through_lists or not is_listed]
+    return bool(pending)
 
 
 def _named(slots: Iterable[_Slot], remove_duplicate: bool) -> Iterator[tuple[str, lg.Tensor]]:

@@ -119,13 +119,19 @@ def cumulative_prod(
     return _cumulative("cumulative_prod", Math.MUL, x, axis, dtype, include_initial)
 
 
+def _flat(x: Any) -> Tensor:
+    """A view if it may be one, which no strides make of run-time sizes."""
+    x = creation.as_tensor(x)
+    return x.reshape(-1) if all(isinstance(size, int) for size in x.shape) else x.flatten()
+
+
 def cumsum(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
     """NumPy's older name, which flattens if there is no axis."""
-    return cumulative_sum(manipulation.reshape(x, -1) if axis is None else x, axis, dtype)
+    return cumulative_sum(_flat(x) if axis is None else x, axis, dtype)
 
 
 def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
-    return cumulative_prod(manipulation.reshape(x, -1) if axis is None else x, axis, dtype)
+    return cumulative_prod(_flat(x) if axis is None else x, axis, dtype)
 
 
 def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:

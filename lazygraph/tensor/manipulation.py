@@ -170,8 +170,16 @@ def on_one_device(name: str, arrays: Sequence[Any]) -> list[Tensor]:
     is_double = any(
         isinstance(x, Tensor | np.ndarray) and x.dtype == dtypes.float64 for x in arrays
     )
-    kinds = (dtypes.float64 if is_double and isinstance(x, float) else None for x in arrays)
-    return [creation.asarray(x, dtype, device) for x, dtype in zip(arrays, kinds)]
+    return [creation.asarray(unrounded(x) if is_double else x, device=device) for x in arrays]
+
+
+def unrounded(x: Any) -> Any:
+    """Python floats, alone or in lists, as an array that has all their digits."""
+    return np.asarray(x) if _is_numbers(x) else x
+
+
+def _is_numbers(x: Any) -> bool:
+    return all(map(_is_numbers, x)) if isinstance(x, list | tuple) else isinstance(x, int | float)
 
 
 def broadcast_shapes(*given: Any) -> tuple[int, ...]:

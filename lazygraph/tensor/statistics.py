@@ -6,6 +6,8 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from ..ir import dtypes
 from . import creation, elementwise, indexing, manipulation, reductions, shapes, sorting
 from .core import host
@@ -61,10 +63,17 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     return indexing.scatter_add(totals, x.astype(int), weights)
 
 
+def _compared(name: str, *sides: Any) -> list[Tensor]:
+    """Python floats are rounded only to meet an array of floats that were rounded too."""
+    if not any(isinstance(x, Tensor | np.ndarray) and x.dtype in dtypes.FLOATS for x in sides):
+        sides = tuple(map(manipulation.unrounded, sides))
+    return manipulation.on_one_device(name, sides)
+
+
 def isclose(
     x1: Any, x2: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
-    a, b = manipulation.on_one_device("isclose", (x1, x2))
+    a, b = _compared("isclose", x1, x2)
     # NumPy compares integers in float64, and float32 would merge those past 2**24.
     a, b = (x if x.dtype in dtypes.FLOATS else x.astype(dtypes.float64) for x in (a, b))
     close = ((abs(a - b) <= atol + rtol * abs(b)) & elementwise.isfinite(b)) | (a == b)
@@ -78,5 +87,5 @@ def allclose(
 
 
 def array_equal(x1: Any, x2: Any, /) -> Tensor:
-    a, b = manipulation.on_one_device("array_equal", (x1, x2))
+    a, b = _compared("array_equal", x1, x2)
     return (a == b).all() if a.shape == b.shape else creation.full((), False, device=a.device)

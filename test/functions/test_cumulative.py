@@ -54,6 +54,11 @@ def test_cumulative_sum_with_a_run_time_size(device):
         assert_same(run(lg.asarray(x), size.bind(n)), np.cumsum(x[:n]))
 
 
+def test_flattening_run_time_sizes():
+    x, width = small_integers(0, (4, 5)), lg.variable("width", 1, 5).bind(3)
+    assert_same(lg.cumsum(lg.asarray(x)[:, :width]), np.cumsum(x[:, :3]))
+
+
 def test_diff():
     x = small_integers(0, (4, 6))
     assert_same(lg.diff(x, 2, 0, 1.5, x[:2]), np.diff(x, 2, 0, np.float32(1.5), x[:2]))

@@ -57,6 +57,14 @@ def test_against_numpy(thorough_device, group):
         np.testing.assert_allclose(got, expected, rtol=1e-12, strict=True, err_msg=source)
 
 
+def test_python_floats_keep_their_digits_unless_they_meet_float32():
+    doubles = lg.asarray(np.array([0.1, 0.2]))
+    assert lg.array_equal(doubles, [0.1, 0.2]) and lg.append(doubles, [0.3]).tolist()[2] == 0.3
+    assert lg.isclose(lg.asarray([100_000_001]), 100_000_001.0, rtol=0)
+    assert not lg.allclose(1.0, 1.0 + 1e-9, rtol=0, atol=1e-12)
+    assert lg.array_equal(lg.asarray([0.1, 0.2]), [0.1, 0.2])
+
+
 def test_other_spellings_are_numpys():
     ufuncs = {n: f for n in lg.__all__ if isinstance(f := getattr(np, n, None), np.ufunc)}
     for name, ufunc in ufuncs.items():

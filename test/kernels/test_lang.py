@@ -688,3 +688,19 @@ def test_tasks_share_no_copy_of_an_operand_that_each_gathers_for_itself():
     picks = np.random.default_rng(2).integers(0, 256, (8, 64), np.uint8)
     got, *_ = runner("cpu")(products_with_gathered_rows, blank(8, 16, 48), x, table, picks)
     assert_same(got, x @ table[picks])
+
+
+def test_a_name_that_only_another_branch_reads_may_be_rebound():
+    @lg.kernel
+    def double(out, x, skips_first):
+        i = lang.task(4)
+        value = x[i]
+        if skips_first:
+            with lang.when(i > 0):
+                value = value * 2
+                out[i] = value
+        else:
+            out[i] = value
+
+    double(out := lg.zeros(4), lg.ones(4), True)
+    assert out.tolist() == [0, 2, 2, 2]

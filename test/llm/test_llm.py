@@ -7,6 +7,7 @@ import pytest
 import tiny_models
 from tiny_models import EXPECTED, TOKENS, error
 
+import lazygraph as lg
 from lazygraph import llm, random
 
 
@@ -16,6 +17,11 @@ def load(tmp_path):
         return llm.load(tiny_models.write(tmp_path, name), max_context=64, exact=True)
 
     return load
+
+
+def test_loading_within_a_traced_function_raises_and_does_not_hang(load):
+    with pytest.raises(lg.TraceError):
+        lg.jit(lambda: load("llama").decoder.norm.weight)()
 
 
 def test_reset_clears_a_state_of_nan(load):

@@ -295,6 +295,18 @@ def test_activations(device):
         assert_close(function(lg.asarray(x, lg.float32)), expected)
 
 
+def test_lists_may_hold_a_parent_or_a_second_name():
+    model, layer = nn.Module(), nn.Linear(2, 2, bias=False)
+    model.layer, model.order, layer.parents = layer, [layer], [model]
+    model.order.append(model.order)
+    assert [*model.eval().state_dict()] == ["layer.weight", "order.0.weight"]
+    model.load_state_dict({"layer.weight": np.eye(2, dtype=np.float32)})
+    assert layer.weight.tolist() == [[1, 0], [0, 1]] and not layer.training
+    del model.layer
+    with pytest.raises(ValueError, match="each list the other"):
+        model.state_dict()
+
+
 def test_load_state_dict_changes_all_or_nothing():
     layers = nn.ModuleList([nn.Linear(2, 3), nn.RMSNorm(3)])
     state = {"0.weight": np.ones((3, 2)), "0.bias": np.zeros(3), "1.weight": np.ones(4)}

@@ -58,6 +58,9 @@ class Switch:
         if tracing.trace is not None:
             tracing.trace.switches[id(instance), self.name].left = value
 
+    def __delete__(self, instance: Any) -> None:
+        self.__set__(instance, self.default)
+
 
 @dataclass
 class SwitchUse:
