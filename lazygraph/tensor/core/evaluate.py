@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 
 from ...ir.uop import EFFECTS, Op, UOp, targets
 from ...runtime.cache import Recent
@@ -110,7 +111,8 @@ class Evaluation:
         else:
             executable = self._compiled.executable or Executable(self.schedule)
             self._compiled.executable = executable
-        return executable.located(node.origin for node in self.nodes)
+        # Not a generator: closing one that never started runs Python, where a Ctrl-C would be lost.
+        return executable.located(map(attrgetter("origin"), self.nodes))
 
     def run(self, executable: Executable) -> None:
         if settings.debug:
