@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -55,6 +56,13 @@ class Register(Operators):
 
     def call(self, op: Math) -> Register:
         return self.emitter.apply(op, self)
+
+    def folded(self, combine: Callable[[Register, Register], Register]) -> Register:
+        """One lane from all of them, by combining halves."""
+        value = self
+        while half := value.width // 2:
+            value = combine(*(self.emitter.part(value, first, half) for first in (0, half)))
+        return value
 
 
 class Space(Enum):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cache
@@ -75,11 +76,9 @@ def _log_of_two(base: float, dtype: DType) -> list[float]:
 
 def _unless(is_hard: Register, value: Register, op: Math, *operands: Register) -> Register:
     """The value, except in the rare lanes that are left to the back end's slow function."""
-    emitter, any_is = value.emitter, is_hard
+    emitter = value.emitter
     result = emitter.variable(value)
-    while (half := any_is.width // 2) > 0:
-        any_is = emitter.part(any_is, 0, half) | emitter.part(any_is, half, half)
-    with emitter.when(any_is):
+    with emitter.when(is_hard.folded(operator.or_)):
         emitter.set(result, is_hard.select(emitter.apply(op, *operands), value))
     return emitter.get(result)
 

@@ -11,6 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..ir.integers import log2
 from ..ir.origin import Line, Origin, line_of
 from ..ir.region import Region
 from ..ir.uop import EFFECTS, Op
@@ -86,7 +87,7 @@ def give_account(schedule: Schedule, origins: Sequence[Origin | None]) -> Accoun
 
 
 def size_of(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 3)
+    power = min(log2(nbytes) // 10, 3)
     return f"{nbytes / 1024**power:,.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 

@@ -225,6 +225,19 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def log2(value: int) -> int:
+    """Rounded down, but not below zero."""
+    return max(value.bit_length() - 1, 0)
+
+
+def floor_power_of_two(value: int) -> int:
+    return 1 << log2(value)
+
+
+def ceil_power_of_two(value: int) -> int:
+    return floor_power_of_two(2 * value - 1)
+
+
 def minimum(a: Int, b: Int) -> Int:
     if least(b - a) >= 0:
         return a

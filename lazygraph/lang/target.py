@@ -63,7 +63,8 @@ class Tiles:
     attention_narrow: AttentionTile | None = None  # for wider heads still, or few queries
     frames: FrameTiles | None = None  # in halves, if they are not a product's
     delta_chunk: ChunkTile = ChunkTile(0, 0)  # with no tokens, it is the plain recurrence
-    across: int = 0  # the most columns of a task that reduces across rows, if it gains by many
+    band: int = 64  # columns side by side, in a task that reduces across rows
+    across: int = 0  # the most columns of such a task, if it gains by many
     teams: int = 1  # that share a prologue, in a work-group of a persistent kernel
     scan: int = 256  # elements that a task's running total takes at once
     sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)

@@ -1,25 +1,16 @@
 """The format of a table: the 64-bit words that tell a device which kernels to run, and on what.
 
-`linking` writes it. The CPU's pool and the OpenCL wrappers read it as it is.
+Each row is a `Launch` and an argument record. `linking` writes it. The CPU's pool and the OpenCL
+wrappers read it as it is.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..codegen.launch import HEADER, Launch
 from .status import Later
 
-
-class Launch(NamedTuple):
-    """One row of a table: these words, then the kernel's argument record."""
-
-    entry: int  # see `Kernel`
-    tasks: int
-    waits: int  # 1 if all earlier rows must be done before this one starts
-    words: int  # in the record
-
-
-HEADER = len(Launch._fields)
 TASKS, WAITS, _WORDS = map(Launch._fields.index, ("tasks", "waits", "words"))
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from .. import lang
 from ..ir import dtypes, integers
+from ..ir.integers import ceil_power_of_two, log2
 from ..ir.symbol import variable, wrap
 from ..lang.axes import Computed
 from ..lang.target import SortTiles
@@ -30,12 +31,12 @@ _VECTORS = 1 << _PASS_STEPS  # of a pass; more would evict each other from the f
 def sorted_rows(words: Tensor) -> Tensor:
     """Each row, along the last axis, in ascending order."""
     size, tiles = words._view.shape[-1], words.device.target.tiles.sort
-    length = 1 << (integers.greatest(size) - 1).bit_length()
+    length = ceil_power_of_two(integers.greatest(size))
     words = padded(words, wrap(length - size))
     chunk = min(length, tiles.chunk // words.dtype.itemsize)
-    chunks, within = wrap(integers.ceil_div(size, chunk)), _log2(chunk // tiles.lanes)
+    chunks, within = wrap(integers.ceil_div(size, chunk)), log2(chunk // tiles.lanes)
     sort_chunks(words, tiles, chunks, chunk, is_bitonic=False)
-    for level in range(within + 1, _log2(length // tiles.lanes) + 1):
+    for level in range(within + 1, log2(length // tiles.lanes) + 1):
         for steps in range(level, within, -_PASS_STEPS):
             left = variable("steps", 0, 64).bind(steps)  # so that all levels share their programs
             pass_over_rows(words, tiles, left, mirrors=steps == level)
@@ -50,15 +51,11 @@ def padded(words: Tensor, count: Any) -> Tensor:
     return manipulation.concat([words, end], -1)
 
 
-def _log2(count: int) -> int:
-    return count.bit_length() - 1
-
-
 @kernel(pure=True)
 def sort_chunks(words: Any, tiles: SortTiles, chunks: Any, chunk: int, is_bitonic: bool) -> None:
     """If the chunks are halfway through a merge of longer runs, this only finishes that."""
     row, number = _Row(words, tiles.lanes), lang.task(chunks)
-    size, top = min(tiles.lanes << _BLOCK_STEPS, chunk), _log2(chunk // tiles.lanes)
+    size, top = min(tiles.lanes << _BLOCK_STEPS, chunk), log2(chunk // tiles.lanes)
 
     def each(count: int) -> Iterator[Any]:
         return (number * count + at for at in lang.tiles(count, block=tiles.together))
@@ -146,7 +143,7 @@ def _ordered(block: Any, lane: Any, run: int, mirrors: bool) -> Any:
 
 
 def _sorted(block: Any, lane: Any, size: int) -> Any:
-    for level in range(1, _log2(size) + 1):
+    for level in range(1, log2(size) + 1):
         for step in range(level):
             block = _ordered(block, lane, 1 << level - step, mirrors=step == 0)
     return block
@@ -154,7 +151,7 @@ def _sorted(block: Any, lane: Any, size: int) -> Any:
 
 def _merged(block: Any, lane: Any, size: int) -> Any:
     """Sort a bitonic block. Riffling it after each step keeps the pairs in different vectors."""
-    for _ in range(_log2(size)):
+    for _ in range(log2(size)):
         block = _ordered(block, lane, size, mirrors=False)
         block = lang.take(block, lane, lane // 2 + lane % 2 * (size // 2))
     return block

@@ -18,7 +18,6 @@ from .tensor import Tensor
 
 _CHUNK = 4096  # a longer reduction than one task should do is split into parts of this size
 _LARGE, _PARTS = 1 << 20, 16  # so many elements are worth splitting, into so many parts
-_BAND = 64  # columns, and the fewest rows, of such a part in one task of a GPU
 
 
 def _chunk(x: Tensor, axis: int, size: int) -> int:
@@ -27,10 +26,10 @@ def _chunk(x: Tensor, axis: int, size: int) -> int:
     rows, columns, tiles = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :]), target.tiles
     is_large = math.prod(sizes) >= _LARGE
     if is_large and columns > 1 and target.threads > 1:
-        # A GPU's task takes a narrow band of columns, and it needs hundreds of tasks.
-        parts = 4 * tiles.tasks // (rows * integers.ceil_div(columns, _BAND))
-        if parts > 1 and size >= 2 * _BAND:
-            return builtins.min(builtins.max(size // parts, _BAND), _CHUNK)
+        # A GPU's task takes a band of columns (at least a square), and it needs hundreds of tasks.
+        parts = 4 * tiles.tasks // (rows * integers.ceil_div(columns, tiles.band))
+        if parts > 1 and size >= 2 * tiles.band:
+            return builtins.min(builtins.max(size // parts, tiles.band), _CHUNK)
     if size > MAX_ROW:
         return _CHUNK
     # Reduced whole, these would make few tasks, or tasks that read only short pieces of memory.

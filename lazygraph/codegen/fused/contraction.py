@@ -9,10 +9,18 @@ import math
 from dataclasses import dataclass
 
 from ...ir import dtypes, integers
-from ...ir.integers import Variable, ceil_div, greatest, is_linear, round_up, stride
+from ...ir.integers import (
+    Variable,
+    ceil_div,
+    floor_power_of_two,
+    greatest,
+    is_linear,
+    round_up,
+    stride,
+)
 from ...lang.target import ProductTile, Target
 from ..passes.spread import WARP
-from .division import FOLD, Block, Blocks, Division, count_tasks, floor_power_of_two
+from .division import FOLD, Block, Blocks, Division, count_tasks
 from .formula import Decode, Domain, Formula
 
 _CACHED = 1 << 17  # elements of an operand that a core's own cache keeps beside a panel
@@ -111,10 +119,11 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
     left, right = (formula.reads[operand] for operand in product.operands)
     # Copying a narrow panel of long rows would wait for each row's lines in turn.
     narrow, in_rows = grid.width, all(stride(read.index, column) == 1 for read in right)
+    deepest = tiles.matmul.depth
     if columns <= 2 * narrow:
         grid.width = 2 * narrow  # so that the left operand is read once
     elif in_rows and tiles.matmul_wide:
-        grid.height, grid.width = tiles.matmul_wide.rows, tiles.matmul_wide.columns
+        grid.height, grid.width, deepest = tiles.matmul_wide
         # For more tasks, narrow the tile if the left operand stays in the cache; else shorten it.
         if length * rows > _CACHED:
             grid.shorten(4 * tiles.tasks, least=grid.width // 2 + 1)
@@ -126,7 +135,7 @@ def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:
     is_turned = any(stride(read.index, row) == 1 for read in left)
     is_deep = not is_turned and (rows >= _MANY_ROWS or (not in_rows and 4 * rows <= narrow))
     shallow = floor_power_of_two(_FETCHED // min(grid.width, columns))
-    depth = tiles.matmul.depth if is_deep else min(shallow, tiles.matmul.depth)
+    depth = deepest if is_deep else min(shallow, deepest)
 
     # One matrix of a batch at a time, and its smaller operand is the one that is read again.
     down, across = formula.sides

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...ir.integers import Int, Variable, ceil_div, greatest
+from ...ir.integers import Int, Variable, ceil_div, floor_power_of_two, greatest
 from .formula import Domain
 
 FOLD = 4096  # elements of a reduced axis in one trip of its loop, on every target
@@ -44,7 +44,3 @@ def spend(domain: Domain, budget: int) -> Blocks:
         blocks.insert(0, Block(variable, size, block))
         budget = floor_power_of_two(budget // block)
     return blocks
-
-
-def floor_power_of_two(value: int) -> int:
-    return 1 << max(value.bit_length() - 1, 0)

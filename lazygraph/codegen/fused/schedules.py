@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from itertools import permutations
 
-from ...ir.integers import Int, Variable, greatest, leaves, round_up, stride
+from ...ir.integers import Int, Variable, floor_power_of_two, greatest, leaves, round_up, stride
 from ...lang.target import Target
 from ..passes.spread import WARP
 from .contraction import contraction
-from .division import FOLD, Block, Blocks, Division, count_tasks, floor_power_of_two, spend
+from .division import FOLD, Block, Blocks, Division, count_tasks, spend
 from .formula import Domain, Fold, Formula, Read
 
-_COLUMNS = 64  # side by side in a task that reduces across rows
+_SIDE = 64  # the shorter one of a tile that a lone thread transposes
 
 
 def divide(formula: Formula, target: Target) -> Division:
@@ -44,7 +44,7 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
         if stride(formula.address, across) == 1 and any(turns):
             # Long reads matter most, so a tile is squarer if some of them run across.
             is_mixed = any(stride(at, across) == 1 and stride(at, along) for at in reads)
-            sides = {across: _COLUMNS * (1 + is_mixed), along: _COLUMNS * (1 if is_mixed else 4)}
+            sides = {across: _SIDE * (1 + is_mixed), along: _SIDE * (1 if is_mixed else 4)}
             if target.threads > 1:
                 sides = {across: WARP, along: WARP}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
@@ -76,7 +76,7 @@ def _across_rows(results: Domain, loops: Blocks, target: Target) -> Division:
     # Long pieces of a few rows at a time, if there are enough of them, stream from memory best.
     tiles, (_, innermost) = target.tiles, results[-1]
     share = math.prod(greatest(size) for _, size in results) // tiles.tasks
-    width = max(round_up(min(greatest(innermost), share, tiles.across), _COLUMNS), _COLUMNS)
+    width = max(round_up(min(greatest(innermost), share, tiles.across), tiles.band), tiles.band)
     return Division(spend(results, width), loops, depth=floor_power_of_two(FOLD * 2 // width))
 
 

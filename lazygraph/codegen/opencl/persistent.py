@@ -23,9 +23,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..emitter import Code
+from ..launch import HEADER
 from ..passes.spread import WARP, WARPGROUP
 from .nvidia import hidden
-from .wrappers import ERROR_WORD, INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
+from .wrappers import INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
 
 WORKERS = 512
 CHUNK = 2048  # bytes that a group prefetches at a time
@@ -169,7 +170,7 @@ class Persistent:
     if (rank >= turn.groups) continue;
     // Hide that this never changes, or each function's set-up is hoisted, and held in registers.
     __asm__ volatile("" : "+r"(id));
-    global int *error = (global int *)(table + turn.record - {ERROR_WORD});
+    global int *error = (global int *)(table + turn.record - {HEADER});
     uint record = (uint)(ulong)(rows + turn.record);
     if (turn.opens > passed) meet_keeper();
     passed = turn.needed;

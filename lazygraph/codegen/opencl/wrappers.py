@@ -1,8 +1,7 @@
 """Launchable OpenCL kernels, around the functions that the emitter writes.
 
-A kernel takes the slabs, and a table with a row for each function to run. A row is an error word,
-its count of tasks, whether it waits for all the rows before it, the length of its argument record,
-and that record.
+A kernel takes the slabs, and a table with a row for each function to run. A row is a `Launch` and
+an argument record.
 """
 
 from __future__ import annotations
@@ -10,11 +9,11 @@ from __future__ import annotations
 from ...ir.integers import round_up
 from ...lang.program import Native
 from ..emitter import Code
+from ..launch import HEADER
 
 ENTRY = "launch"
 SLABS = 12
 SLAB_SHIFT = 48  # an address is a slab's number above an offset of this many bits
-ERROR_WORD = 4  # how far it lies before the row's record
 
 SLAB_NAMES = [f"slab{number}" for number in range(SLABS)]
 _SLAB_PARAMETERS = ", ".join(f"global uchar *{name}" for name in SLAB_NAMES)
@@ -43,7 +42,7 @@ static inline global uchar *locate(SLABS, long address) {{
   local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
   run(get_group_id(0), get_num_groups(0), get_local_id(0), PASS_SLABS, table + at,
-      (local uchar *)scratch, (global int *)(table + at - {ERROR_WORD}));
+      (local uchar *)scratch, (global int *)(table + at - {HEADER}));
 }}
 """
 

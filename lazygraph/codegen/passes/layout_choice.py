@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...ir.integers import divisor, round_up, stride
+from ...ir.integers import ceil_power_of_two, divisor, floor_power_of_two, round_up, stride
 from ...lang.axes import Axes, Axis, volume
 from ...lang.instructions import (
     ByteDot,
@@ -32,7 +32,6 @@ from .spread import (
     coalesced,
     fragments,
     held,
-    power_of_two,
     project,
     vectorised,
     warpgroup_fragments,
@@ -127,7 +126,7 @@ class Chooser:
             rows, columns = product.axes
             return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)
         if product.method is not Method.MMA:
-            run = min(self.target.vector, power_of_two(volume(product.axes) // self.threads))
+            run = min(self.target.vector, ceil_power_of_two(volume(product.axes) // self.threads))
             if product.right.axes[-1] is product.depth:
                 run = 1  # its columns are then rows of local memory, and neighbours use other banks
             return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)
@@ -159,10 +158,10 @@ class Chooser:
         if self.threads == 1:
             layout = vectorised(self.target, order)
             if minor in self.shuffled and minor.extent <= _MOST_SHUFFLED:
-                layout[minor] = Spread(1, power_of_two(minor.extent))
+                layout[minor] = Spread(1, ceil_power_of_two(minor.extent))
             return layout
-        share = power_of_two(volume(axes) // self.threads + 1) // 2  # so that no thread is idle
-        run = min(widest_run(self.target, minor, itemsize), max(share, 1))
+        share = floor_power_of_two(volume(axes) // self.threads)  # so that no thread is idle
+        run = min(widest_run(self.target, minor, itemsize), share)
         return coalesced({axis: axis.extent for axis in order}, run, self.threads)
 
     def _votes(self, roots: list[Instruction], axes: Axes) -> tuple[dict[Axis, float], int]:

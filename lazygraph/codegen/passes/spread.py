@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ...ir.integers import Int, ceil_div, round_up
+from ...ir.integers import Int, ceil_div, ceil_power_of_two, log2, round_up
 from ...lang.axes import Axes, Axis
 from ...lang.target import Target
 
@@ -30,7 +30,7 @@ class Digit:
     @property
     def bits(self) -> list[int]:
         """The value of each."""
-        return [self.stride << place for place in range(self.size.bit_length() - 1)]
+        return [self.stride << place for place in range(log2(self.size))]
 
     def read(self, thread: Int) -> Int:
         return thread // self.stride % self.size
@@ -74,15 +74,16 @@ def held(layout: Layout) -> int:
     return math.prod(spread.repeats * spread.run for spread in layout.values())
 
 
-def power_of_two(value: int) -> int:
-    """The least that is not below the value."""
-    return 1 << max(value - 1, 0).bit_length()
+def thread_bits(layout: Layout) -> list[int]:
+    """Those of a thread's number that say which elements it has, lowest first."""
+    digits = (digit for spread in layout.values() for digit in (spread.near, spread.far))
+    return sorted(bit for digit in digits for bit in digit.bits)
 
 
 def vectorised(target: Target, order: Axes, itemsize: int = 4) -> Layout:
     """For one thread: runs of several registers, which hide latency without any unrolling."""
     minor, vector, vectors = order[-1], target.vector, target.block.vectors * 4 // max(itemsize, 4)
-    run = min(vector * vectors, power_of_two(minor.extent))
+    run = min(vector * vectors, ceil_power_of_two(minor.extent))
     tolerable = round_up(minor.extent, vector) * 9 // 8  # a longer run may pad by an eighth
     while run > vector and round_up(minor.extent, run) > tolerable:
         run //= 2
@@ -96,9 +97,9 @@ def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WA
     near, used = {}, 1
     for axis, extent in reversed(extents.items()):
         wanted = min(widest, runs) if axis is minor else extent
-        near[axis] = Digit.of(min(power_of_two(wanted), threads // used), used)
+        near[axis] = Digit.of(min(ceil_power_of_two(wanted), threads // used), used)
         used *= near[axis].size
-    far = Digit.of(min(threads // used, power_of_two(ceil_div(runs, near[minor].size))), used)
+    far = Digit.of(min(threads // used, ceil_power_of_two(ceil_div(runs, near[minor].size))), used)
     layout = {axis: Spread.covering(extent, 1, near[axis]) for axis, extent in extents.items()}
     return layout | {minor: Spread.covering(extents[minor], run, near[minor], far)}
 
@@ -120,8 +121,8 @@ def warpgroup_fragments(rows: Axis, columns: Axis, warps: int, run: int) -> Layo
 
 def fragments(rows: Axis, columns: Axis, warps: int, most_down: int) -> Layout:
     """As a matrix instruction leaves its result. Warps go down the rows, and then across."""
-    down = min(most_down, power_of_two(ceil_div(rows.extent, FRAGMENT)))
-    across = min(warps // down, power_of_two(ceil_div(columns.extent, FRAGMENT)))
+    down = min(most_down, ceil_power_of_two(ceil_div(rows.extent, FRAGMENT)))
+    across = min(warps // down, ceil_power_of_two(ceil_div(columns.extent, FRAGMENT)))
     height = round_up(rows.extent, FRAGMENT * down)
     return {
         rows: Spread.covering(height, 1, Digit(8, 4), Digit.of(down, WARP)),

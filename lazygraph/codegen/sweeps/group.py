@@ -30,7 +30,7 @@ from ..emitter import Space
 from ..passes.interior import Interior, find_interior
 from ..passes.placement import is_injective, last_uses, tile_of
 from ..passes.products import Product
-from ..passes.spread import Layout
+from ..passes.spread import Layout, thread_bits
 from .barriers import Barriers
 from .homes import Home
 from .lowering import Lowering
@@ -135,10 +135,8 @@ class GroupLowering(Lowering):
         Otherwise one thread's update in place could start from another's result.
         """
         sweeper = self.sweeper
-        digits = [digit for spread in layout.values() for digit in (spread.near, spread.far)]
-        used_bits = sum((digit.size - 1) * digit.stride for digit in digits)
         with ExitStack() as scope:
-            if spare_bits := self.layouts.threads - 1 - used_bits:
+            if spare_bits := self.layouts.threads - 1 - sum(thread_bits(layout)):
                 thread = sweeper.index(sweeper.thread, dtype=dtypes.int32)
                 scope.enter_context(self.emitter.when((thread & spare_bits) == 0))
             yield scope.enter_context(sweeper.sweep(layout))

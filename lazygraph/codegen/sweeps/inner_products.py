@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 
 from ...ir import integers
-from ...ir.integers import ceil_div
+from ...ir.integers import ceil_div, ceil_power_of_two, log2
 from ...lang.instructions import Reduce
 from ..emitter import Register
 from ..passes.products import FEW_ROWS
-from ..passes.spread import Spread, power_of_two
+from ..passes.spread import Spread
 from .homes import Home
 from .points import Point
 from .reduce import factors_of
@@ -37,7 +37,7 @@ def are_inner_products(sweeper: Sweeper, root: Reduce) -> bool:
 def lower_inner_products(sweeper: Sweeper, root: Reduce, home: Home) -> None:
     (rows, columns), (depth,), (left, right) = root.axes, root.over, factors_of(root)
     emitter, lanes = sweeper.emitter, sweeper.target.vector * 4 // root.dtype.itemsize
-    width = math.gcd(max(lanes // power_of_two(rows.extent), 1), _MOST_COLUMNS, columns.extent)
+    width = math.gcd(max(lanes // ceil_power_of_two(rows.extent), 1), _MOST_COLUMNS, columns.extent)
     count, zero = sweeper.valid_count(columns, Point()), emitter.constant(0, root.dtype)
     with sweeper.loop(ceil_div(count, width)) as block:
         # Past the end, the last column is taken again.
@@ -63,7 +63,7 @@ def _sums_of_lanes(vectors: list[Register]) -> list[Register]:
     """Vectors whose lanes are the sums of these, in order. Each round adds neighbouring lanes."""
     emitter, lanes = vectors[0].emitter, vectors[0].width
     evens, odds = (list(range(first, 2 * lanes, 2)) for first in (0, 1))
-    for _ in range(lanes.bit_length() - 1):
+    for _ in range(log2(lanes)):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
         vectors = [emitter.permute(a, b, evens) + emitter.permute(a, b, odds) for a, b in pairs]
     return vectors

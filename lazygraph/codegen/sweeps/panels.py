@@ -29,8 +29,9 @@ class Panels:
     def __init__(self, sweeper: Sweeper, program: Program) -> None:
         self.sweeper, emitter = sweeper, sweeper.emitter
         self.number: Int = 0  # alike for just those tasks that share their panels
-        for counter in [counter for counter in program.grid if counter.stop != 1][:-1]:
-            self.number = self.number * counter.stop + counter.expr
+        for counter in program.grid:
+            if counter not in sweeper.next_task:
+                self.number = self.number * counter.stop + counter.expr
         self.held: dict[Instruction, Access] = {}  # the number of each that the scratch has
         for stage in _shared(sweeper, program):
             array = emitter.allocate(Space.COMMON, int64, 1)

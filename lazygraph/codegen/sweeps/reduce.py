@@ -6,7 +6,6 @@ The order of every step follows from the layout alone, so the bits never depend 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from ...ir import dtypes
@@ -16,7 +15,7 @@ from ...lang.instructions import Apply, Quads, Reduce, Value
 from .. import arithmetic
 from ..emitter import Register, Space
 from ..group_emitter import GroupEmitter
-from ..passes.spread import WARP, project
+from ..passes.spread import WARP, project, thread_bits
 from .barriers import Barriers
 from .homes import Home
 from .points import Point
@@ -24,13 +23,7 @@ from .sweeper import Sweeper
 
 
 def across_lanes(op: Math, value: Register) -> Register:
-    return _halving(partial(_combine, op), value)
-
-
-def _halving(combine: Callable[[Register, Register], Register], value: Register) -> Register:
-    while half := value.width // 2:
-        value = combine(*(value.emitter.part(value, first, half) for first in (0, half)))
-    return value
+    return value.folded(partial(_combine, op))
 
 
 def _combine(op: Math, a: Register, b: Register) -> Register:
@@ -43,8 +36,7 @@ def _combine(op: Math, a: Register, b: Register) -> Register:
 def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home) -> None:
     """A group's. Threads hold parts of one result if their numbers differ only in certain bits."""
     layout = sweeper.layouts.of_sweep[root]
-    spreads = project(layout, root.over).values()
-    bits = sorted(bit for spread in spreads for bit in (*spread.near.bits, *spread.far.bits))
+    bits = thread_bits(project(layout, root.over))
     can_shuffle = sweeper.target.shuffles and root.dtype.itemsize == 4
     shuffled = [bit for bit in bits if can_shuffle and bit < WARP]
 
@@ -150,7 +142,7 @@ class _Extreme(Total):
         if self.run == 1:
             return (nans != nans).select(nans, best)
         has_nan = across_lanes(Math.OR, nans != nans)
-        return has_nan.select(math.nan, _halving(self._better, best))
+        return has_nan.select(math.nan, best.folded(self._better))
 
 
 def start_total(sweeper: Sweeper, root: Reduce, outer: Point) -> Total:
