@@ -224,11 +224,15 @@ def keep_freed_memory():
     mallopt(arena_max, 1)
 
 
-def measure(name, case, peers, rounds):
+def draw(case):
     random = np.random.default_rng(0)
-    arrays = [
+    return [
         x(random) if callable(x) else random.standard_normal(x, np.float32) for x in case.inputs
     ]
+
+
+def measure(name, case, peers, rounds):
+    arrays = draw(case)
     runs = {who: contender(who, case, arrays) for who in ("lazygraph", *peers)}
     check(name, runs)
     return in_turns(runs, rounds)
