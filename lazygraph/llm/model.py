@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -19,6 +20,7 @@ from .text import until
 from .tokenizer import Tokenizer
 
 _MAX_CONTEXT = 1 << 24
+_HOST_BYTES = 32 << 20  # that a CPU could read while Python handles one token
 
 
 def check_context(max_context: int) -> None:
@@ -73,7 +75,7 @@ class Model:
     def _choose(self, hidden: lg.Tensor, draw: Draw | None) -> lg.Tensor:
         return choose(self.decoder.logits(hidden)[0], draw)
 
-    @lg.jit
+    @lg.jit(wait=False)
     def _decode(self, token: lg.Tensor, start: Any, draw: Draw | None) -> lg.Tensor:
         return self._choose(self.decoder(token, start, self.state), draw)
 
@@ -150,10 +152,20 @@ class Model:
         """Like `generate`, but yield text, in whole characters and up to the first stop string."""
         return until(self.tokenizer.stream(self.generate(tokens, **options)), stop)
 
+    @cached_property
+    def _tokens_in_step(self) -> float:
+        """How many tokens of a reply come before the device starts to run a step ahead.
+
+        A reply that stops wastes that step, so a CPU first loses as much time by waiting.
+        """
+        nbytes = sum(weight.nbytes for weight in self.decoder.parameters())
+        return 0 if self.device.is_asynchronous else nbytes // _HOST_BYTES
+
     def _tokens(self, ids: list[int], end: int, sampler: Sampler, size: int) -> Iterator[int]:
         """Extend `ids` to a length of `end`."""
         while len(ids) < end:
             token, ahead = self._after_prompt(ids, sampler, size), None
+            ahead_from = len(ids) + self._tokens_in_step
             while True:
                 ids.append(token.item())
                 version = self._history.version
@@ -162,7 +174,7 @@ class Model:
                     break  # if the model was put to other use meanwhile, `ids` is a prompt again
                 token = self._after_token(token, sampler) if ahead is None else ahead
                 # A device that has the next step in its queue does not idle while the host reads.
-                runs_ahead = self.device.is_asynchronous and len(ids) + 1 < end
+                runs_ahead = ahead_from <= len(ids) < end - 1
                 ahead = self._after_token(token, sampler) if runs_ahead else None
 
     def _after_prompt(self, ids: list[int], sampler: Sampler, size: int) -> lg.Tensor:

@@ -6,8 +6,9 @@ output is one term of the whole layer's, so an all-reduce follows it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ class ParallelModel(Model):
         if (ids := super()._checked(tokens)) != broadcast_object(ids):
             raise ValueError(f"rank {rank()} has another prompt than rank 0")
         return ids
+
+    @cached_property
+    def _tokens_in_step(self) -> float:
+        """A CPU's collectives call into Python, so its steps are never left running."""
+        return 0 if self.device.is_asynchronous else math.inf
 
     @lg.jit
     def _choose(self, hidden: lg.Tensor, draw: Draw | None) -> lg.Tensor:

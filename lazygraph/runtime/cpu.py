@@ -20,11 +20,11 @@ from ..ir.integers import round_up
 from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
-from . import quotas
+from . import faults, quotas
 from .cache import COMPILER, on_disk
 from .device import Buffer, Device, Kernel, Slab
 from .native import load_native
-from .pool import pool
+from .pool import finish, pool
 from .table import Check, Failures, rows
 
 _SLAB_BYTES = 256 << 20
@@ -71,9 +71,11 @@ class CPU(Device):
         return Slab(memory, memory.ctypes.data, FreeList(size))
 
     def upload(self, buffer: Buffer, data: np.ndarray, offset: int = 0) -> None:
+        finish()  # the memory may be what an unfinished run has just freed
         self.download(buffer, offset, data.nbytes).view(data.dtype).reshape(data.shape)[...] = data
 
     def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
+        faults.wait_for_writer(buffer)
         return buffer.slab.memory[buffer.offset + offset :][:nbytes]
 
     def run(
@@ -83,10 +85,17 @@ class CPU(Device):
         pool(settings.threads).run(table, len(kernels), errors, self._scratch)
         return [] if errors is None else errors.nonzero()[0].tolist()
 
+    def start(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> Failures:
+        needs = kernels, [slab.memory for slab in self.slabs]
+        return pool(settings.threads).start(table, len(kernels), self._scratch, needs)
+
     def time(
         self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
     ) -> tuple[Failures, list[float]]:
         workers, errors, seconds = pool(settings.threads), np.zeros(len(kernels), np.int32), []
+        finish()
         for number, (at, _) in enumerate(rows(table.tolist())):
             began = time.perf_counter()
             workers.run(table[at:], 1, errors[number:], self._scratch)
@@ -94,4 +103,4 @@ class CPU(Device):
         return errors.nonzero()[0].tolist(), seconds
 
     def synchronize(self) -> None:
-        """A run is over when it returns."""
+        finish()

@@ -180,6 +180,12 @@ class Device(ABC):
     ) -> Failures:
         """Run a table, a row for each kernel."""
 
+    def start(
+        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+    ) -> Failures:
+        """Like `run`, but any device may return early. Its result must go in `faults.log`."""
+        return self.run(kernels, table, checks)
+
     @abstractmethod
     def time(
         self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]

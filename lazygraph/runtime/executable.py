@@ -17,6 +17,7 @@ from . import faults, profile
 from .device import Buffer
 from .interrupts import Uninterrupted
 from .linking import FrameLayout, Owner, Poison, Table, Transfer, link
+from .sharing import shared
 from .status import Demand
 from .table import HEADER, Failures, rows
 
@@ -47,9 +48,10 @@ class Executable:
         self._is_asynchronous = any(slot.device.is_asynchronous for slot in schedule.slots)
         self._can_fail = any(isinstance(part, Table) and part.checks for part in self._parts)
         self._origins: Sequence[Origin | None] = [None] * len(schedule.graph)
+        is_native = [isinstance(part, Table) and not part.collectives for part in self._parts]
+        self._is_one_call = is_native == [True]
         # One native call that leaves nothing to note cannot be torn by Ctrl-C.
-        is_plain = [isinstance(x, Table) and not (x.checks or x.collectives) for x in self._parts]
-        self._is_atomic = is_plain == [True] and not self._is_asynchronous
+        self._is_atomic = self._is_one_call and not (self._can_fail or self._is_asynchronous)
 
     def located(self, origins: Iterable[Origin | None]) -> Executable:
         """One whose errors name these lines. Programs of one structure share all else."""
@@ -78,6 +80,22 @@ class Executable:
         only: Any = self._parts[0]
         only.device.run(only.kernels, only.words(frame.array), ())
         return made[: len(self.fresh)]
+
+    def start(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
+        """Like `run`, but even a CPU may still be at work when this returns."""
+        is_shared = shared and any(
+            buffer.status in shared for _, buffer in (*frame.buffers, *given)
+        )
+        if is_shared or not self._is_one_call or profile.active:
+            return self.run(given, values, frame)
+        only: Any = self._parts[0]
+        with Uninterrupted():
+            made = self._fill(frame, given, values)
+            found = only.device.start(only.kernels, only.words(frame.array), only.checks)
+            del made[len(self.fresh) :]
+            outcome = faults.Outcome(only.steps, found, origins=self._origins)
+            self._note([outcome], frame, given, made)
+            return made
 
     def _fill(self, frame: Frame, given: Given, values: Mapping[Any, int]) -> list[Buffer]:
         """Complete a frame for one run. Gives the buffers that this has allocated."""

@@ -76,10 +76,15 @@ def _current(status: Status) -> Fault | None:
     return status.fault
 
 
-def report(buffer: Buffer) -> None:
-    """Raise if the buffer is marked. This waits for no run after the last that wrote it."""
+def wait_for_writer(buffer: Buffer) -> None:
+    """Settle the last run that wrote a buffer, and none after it."""
     while log and log[0].number <= buffer.status.writer:
         _settle_oldest()
+
+
+def report(buffer: Buffer) -> None:
+    """Raise if the buffer is marked."""
+    wait_for_writer(buffer)
     if _current(buffer.status):
         settle()  # what is queued already has used the data while it was marked
     if fault := _current(buffer.status):

@@ -6,21 +6,56 @@ import ctypes
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
 from .native import load_native
-from .pool_code import FIELD_WORDS, FIELDS, pool_source
+from .pool_code import ALONE, FIELD_WORDS, FIELDS, SHARED, UNFINISHED, pool_source
 from .quotas import default_threads
+from .status import Later
 from .table import TASKS
 
 _MAX_THREADS = 1024
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)  # which takes ints and bytes fastest
+_OF_STATE = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
+
+
+class Unfinished(Later[list[int]]):
+    """A run that its caller has left to the workers. Whoever waits for it works too."""
+
+    def __init__(self, finish: Callable[[], None], errors: np.ndarray, needs: Any) -> None:
+        self._finish, self._errors, self._needs = finish, errors, needs
+        self._lock = threading.Lock()  # there is scratch for only one caller
+
+    @property
+    def is_ready(self) -> bool:
+        return self not in _unfinished
+
+    def wait(self) -> None:
+        with self._lock:
+            if not self.is_ready:
+                self._finish()
+                _unfinished.clear()
+                self._needs = None
+
+    def result(self) -> list[int]:
+        self.wait()
+        return self._errors.nonzero()[0].tolist()
+
+
+_unfinished: list[Unfinished] = []  # At most one, of any pool: every run waits for the last.
+
+
+def finish() -> None:
+    for run in _unfinished[:]:
+        run.wait()
 
 
 class Pool:
@@ -30,19 +65,19 @@ class Pool:
                 f"the number of threads must be from 1 to {_MAX_THREADS}, not {threads}"
             )
         machine = Machine.host()
-        library = load_native(machine, pool_source(machine.triple), "run", "serve")
-        self._run = _RUN(library["run"])
+        library = load_native(machine, pool_source(machine.triple), "run", "finish", "serve")
+        self._run, self._finish = _RUN(library["run"]), _OF_STATE(library["finish"])
         state = np.zeros((len(FIELDS) + threads, FIELD_WORDS), np.int64)
         self._fields, self._address = dict(zip(FIELDS, state)), state.ctypes.data
         self._fields["threads"][0] = self._threads = threads
         self._scratch_bytes, self._core = -1, -1
-        # The workers outlive the interpreter's shutdown, and so must their code and their state.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, state)))
+        # The workers outlive the interpreter's shutdown, and so must all that they use.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, state, _unfinished)))
 
         self._libc = ctypes.PyDLL(None)
         self._libc.pthread_mutex_init(self._fields["mutex"].ctypes, None)
         self._libc.pthread_cond_init(self._fields["condition"].ctypes, None)
-        serve = ctypes.CFUNCTYPE(None, ctypes.c_int64)(library["serve"])
+        serve = _OF_STATE(library["serve"])
         self._workers = [
             threading.Thread(target=serve, args=(self._address,), name="lazygraph", daemon=True)
             for _ in range(threads - 1)
@@ -51,30 +86,48 @@ class Pool:
             worker.start()
 
     def run(self, table: np.ndarray, rows: int, errors: np.ndarray | None, scratch: int) -> None:
+        if _unfinished:
+            finish()
         if scratch > self._scratch_bytes:
             self._grow_scratch(scratch)
-        share = rows > 1 or table.item(TASKS) > 1
-        if share and _HAS_AFFINITY and (core := self._libc.sched_getcpu()) != self._core:
-            self._keep_workers_off(core)
+        if is_shared := rows > 1 or table.item(TASKS) > 1:
+            self._keep_workers_away()
         self._run(
             self._address,
             table.tobytes(),  # quicker than asking for its address
             rows,
             0 if errors is None else errors.ctypes.data,
-            share,
+            SHARED if is_shared else ALONE,
         )
 
+    def start(self, table: np.ndarray, rows: int, scratch: int, needs: Any) -> Unfinished:
+        """Return while the workers run a table. `needs` is kept alive until they are done."""
+        if scratch > self._scratch_bytes:
+            self._grow_scratch(scratch)
+        self._keep_workers_away()
+        words, errors = table.tobytes(), np.zeros(rows, np.int32)
+        run = Unfinished(
+            partial(self._finish, self._address), errors, (needs, words, self._scratch)
+        )
+        arguments = self._address, words, rows, errors.ctypes.data, UNFINISHED
+        finish()  # only now, since the workers idle from the end of that run to the start of this
+        self._run(*arguments)
+        _unfinished.append(run)
+        return run
+
     def _grow_scratch(self, nbytes: int) -> None:
+        finish()
         self._fields["scratch_bytes"][0] = self._scratch_bytes = round_up(nbytes, mmap.PAGESIZE)
         self._scratch = np.zeros(self._scratch_bytes * self._threads + mmap.PAGESIZE, np.uint8)
         self._fields["scratch"][0] = round_up(self._scratch.ctypes.data, mmap.PAGESIZE)
 
-    def _keep_workers_off(self, core: int) -> None:
+    def _keep_workers_away(self) -> None:
         """Linux likes to wake a thread on the waker's core, and can leave it there for seconds."""
-        self._core, allowed = core, os.sched_getaffinity(0)
-        for worker in self._workers:
-            with suppress(OSError):
-                os.sched_setaffinity(worker.native_id or 0, allowed - {core} or allowed)
+        if _HAS_AFFINITY and (core := self._libc.sched_getcpu()) != self._core:
+            self._core, allowed = core, os.sched_getaffinity(0)
+            for worker in self._workers:
+                with suppress(OSError):
+                    os.sched_setaffinity(worker.native_id or 0, allowed - {core} or allowed)
 
 
 @cache

@@ -38,6 +38,8 @@ FIELDS = (
     "condition",
 )
 FIELD_WORDS = 16
+# The modes of a run: without the workers, with them, and left to them until `finish` is called.
+ALONE, SHARED, UNFINISHED = range(3)
 _SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 60_000  # about a millisecond, which outlasts the Python between two tokens
 
@@ -206,21 +208,30 @@ def _work(module: ir.Module) -> ir.Function:
     return f.function
 
 
-def _run(module: ir.Module, work: ir.Function) -> None:
-    """`run(state, table, rows, errors, share)`: the caller works too, and alone unless `share`."""
+def _finish(module: ir.Module, work: ir.Function) -> ir.Function:
+    """`finish(state)`: the caller works too, until the run is over."""
+    f = _Function(module, "finish", VOID)
+    f.wait_while("done", "<", f.call(work, [f.state, WORD(0)]))
+    f.change("xchg", "open", 0)
+    f.wait_while("active", ">", WORD(0))
+    f.ret_void()
+    return f.function
+
+
+def _run(module: ir.Module, finish: ir.Function) -> None:
+    """`run(state, table, rows, errors, mode)`."""
     f = _Function(module, "run", VOID, WORD, WORD, WORD, WORD)
-    table, rows, errors, share = f.arguments
+    table, rows, errors, mode = f.arguments
     fields = {"table": table, "rows": rows, "errors": errors, "start": f.read("done")}
     for name, value in fields.items():
         f.store(value, f.field(name))
-    with f.if_then(f.icmp_signed("!=", share, WORD(0))):
+    with f.if_then(f.icmp_signed("!=", mode, WORD(ALONE))):
         f.change("xchg", "open", 1)
         f.change("add", "epoch", 1)
         with f.if_then(f.icmp_signed(">", f.read("sleepers"), WORD(0))), f.locked():
             f.extern("pthread_cond_broadcast", f.field("condition"))
-    f.wait_while("done", "<", f.call(work, [f.state, WORD(0)]))
-    f.change("xchg", "open", 0)
-    f.wait_while("active", ">", WORD(0))
+    with f.if_then(f.icmp_signed("!=", mode, WORD(UNFINISHED))):
+        f.call(finish, [f.state])
     f.ret_void()
 
 
@@ -249,6 +260,6 @@ def pool_source(triple: str) -> str:
     module = ir.Module("pool")
     module.triple = triple
     work = _work(module)
-    _run(module, work)
+    _run(module, _finish(module, work))
     _serve(module, work)
     return str(module)

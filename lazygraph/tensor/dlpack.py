@@ -12,7 +12,7 @@ import numpy as np
 
 from ..ir import dtypes
 from ..runtime.devices import get_device
-from ..runtime.sharing import host_array
+from ..runtime.sharing import host_array, lent
 from . import creation
 from .core import host
 from .core.evaluate import lock
@@ -64,7 +64,7 @@ def _shared(x: Tensor) -> np.ndarray:
         storage = x._storage.use()
         storage.claim()  # what was built before now must not see the consumer's writes
         host.report_faults([storage.state])
-        return host.laid_over(x, host_array(storage.state.buffer), 0)
+        return host.laid_over(x, host_array(lent(storage.state.buffer)), 0)
 
 
 class _Producer:

@@ -2,13 +2,25 @@
 
 import numpy as np
 import pytest
+from conftest import as_default
 from targets import MAKERS
 
 import lazygraph as lg
 from lazygraph import nn
+from lazygraph.settings import settings
 from lazygraph.testing import check_orders
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.parametrize("make", MAKERS)]
+pytestmark = pytest.mark.parametrize("make", MAKERS)
+
+
+@pytest.fixture(autouse=True, params=["cpu", "opencl", "cpu, not waiting"])
+def device(request, monkeypatch):
+    """With one thread, a replay that is not waited for stands still until something needs it."""
+    name, *is_lagging = request.param.split(",")
+    if is_lagging:
+        monkeypatch.setattr(lg, "jit", lg.jit(wait=False))
+        monkeypatch.setattr(settings, "threads", 1)
+    yield from as_default(name)
 
 
 class Scale(nn.Module):

@@ -29,10 +29,10 @@ def load(tmp_path):
     return load
 
 
-@pytest.fixture(params=[False, True], ids=["in step", "running ahead"])
+@pytest.fixture(params=[np.inf, 0, 3], ids=["in step", "running ahead", "one and then the other"])
 def ahead(request, monkeypatch):
-    """Generation runs ahead on OpenCL. The CPU can be made to, and compiles far sooner."""
-    monkeypatch.setattr(lg.get_device("cpu"), "is_asynchronous", request.param)
+    """On the CPU, which compiles far sooner, that depends on the size of the model."""
+    monkeypatch.setattr(llm.Model, "_tokens_in_step", request.param)
     with lg.configure(device="cpu"):
         yield
 

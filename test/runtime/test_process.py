@@ -61,6 +61,25 @@ print(x.sum().item())
     assert python(code, LAZYGRAPH_THREADS="2", LAZYGRAPH_DEVICE="cpu") == ["200000.0", "100000.0"]
 
 
+def test_a_fork_and_the_exit_may_come_while_a_replay_runs():
+    code = """
+import os, lazygraph as lg
+x = lg.zeros(1 << 24, lg.int8)
+step = lg.jit(lambda: x.assign(x + 1), wait=False)
+step(), step()
+if os.fork() == 0:
+    step()
+    print(x.min().item(), flush=True)
+    os._exit(0)
+os.wait()
+print(x.min().item())
+w = lg.ones((2000, 2000)).realize()
+slow = lg.jit(lambda: w @ w @ w, wait=False)
+slow(), slow()
+"""
+    assert python(code, LAZYGRAPH_THREADS="2", LAZYGRAPH_DEVICE="cpu") == ["3", "2"]
+
+
 def test_opencl_raises_in_a_forked_child_and_goes_on_in_the_parent():
     open_opencl()
     code = """

@@ -16,7 +16,7 @@ from ..passes.products import Stage, plain_load
 from .points import Point
 from .sweeper import Sweeper
 
-_FAR = 8192  # bytes ahead, in a stream that runs on from task to task
+_FAR = 4096  # bytes ahead, in a stream that runs on from task to task
 _SHORT_ROW = 1024  # bytes; such rows are fetched several ahead, and longer ones further along
 _LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
 _MOST_BYTES = 128 << 10  # of a tile; a larger one would push the present one out of the cache

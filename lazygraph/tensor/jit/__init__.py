@@ -8,7 +8,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from ...errors import TraceError
 from ...runtime.collector import Uncollected
@@ -32,9 +32,9 @@ def _changes() -> int:
 
 
 class Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], waits: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._names = function, Names(function)
+        self._function, self._names, self._waits = function, Names(function), waits
         self._name = getattr(function, "__name__", type(function).__name__)
         self._captures: dict[tuple[Any, ...], list[Capture]] = {}
         self._version, self._choose = Watched.version, ordering.choose
@@ -52,12 +52,12 @@ class Jitted:
             if trees.is_container(instance) or not hasattr(instance, "__weakref__"):
                 return types.MethodType(self, instance)
             reference = weakref.ref(instance, lambda _: self._methods.pop(key, None))
-            self._methods[key] = _Method(self._function, reference)
+            self._methods[key] = _Method(self._function, self._waits, reference)
         return types.MethodType(self._methods[key], instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Jitted:
         """A copy of a model must not replay captures that name the original's tensors."""
-        return Jitted(copy.deepcopy(self._function, memo))
+        return Jitted(copy.deepcopy(self._function, memo), self._waits)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_active or not settings.replay:
@@ -73,7 +73,7 @@ class Jitted:
                 for known in self._captures.get(arguments.key, ()):
                     if known.accepts(arguments):
                         self._churn -= self._churn > 0
-                        result = known.replay(arguments)
+                        result = known.replay(arguments, self._waits)
                         break
                 else:
                     result = self._capture(arguments)
@@ -132,16 +132,27 @@ class Jitted:
 class _Method(Jitted):
     """A jitted method's captures for one instance. They hold its tensors, so they die with it."""
 
-    def __init__(self, function: Callable[..., Any], instance: weakref.ref[Any]) -> None:
-        super().__init__(function)
+    def __init__(
+        self, function: Callable[..., Any], waits: bool, instance: weakref.ref[Any]
+    ) -> None:
+        super().__init__(function, waits)
         self._function = lambda *args, **kwargs: function(instance(), *args, **kwargs)
 
     def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(*args, **kwargs)
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
-    """A function that gives what `function` gives, but runs its Python only when it must."""
+@overload
+def jit(function: Callable[..., Any], *, wait: bool = True) -> Jitted: ...
+@overload
+def jit(*, wait: bool = True) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(function: Callable[..., Any] | None = None, *, wait: bool = True) -> Any:
+    """A function that gives what `function` gives, but runs its Python only when it must.
+
+    With `wait=False` a replay on the CPU returns while it runs, as one on OpenCL always does.
+    """
+    if function is None:
+        return functools.partial(jit, wait=wait)
     if not callable(function):
         raise TypeError(f"jit: expected a function, got {type(function).__name__}")
-    return Jitted(function)
+    return Jitted(function, wait)

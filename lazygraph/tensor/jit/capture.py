@@ -95,7 +95,7 @@ class Capture:
                     return False
         return self._switches is None or self._switches.match()
 
-    def replay(self, arguments: Arguments) -> Any:
+    def replay(self, arguments: Arguments, waits: bool) -> Any:
         """Every call comes this way, so it has plain loops: a comprehension costs a call."""
         storages = arguments.storages
         values = self._values(arguments) if self._traced or self._bound else {}
@@ -109,7 +109,10 @@ class Capture:
         given = []
         for slot, at in self._argument_slots:
             given.append((slot, storages[at].state.buffer))
-        buffers = self._executable.run(given, values, self._frame)
+        if waits:
+            buffers = self._executable.run(given, values, self._frame)
+        else:
+            buffers = self._executable.start(given, values, self._frame)
         if self._switches is not None:
             self._switches.leave()
         return self._results.of(arguments, buffers)
