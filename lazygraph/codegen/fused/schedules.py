@@ -42,11 +42,9 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
     for across, along in permutations(wide, 2):
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
-            # Long reads matter most, so a tile is squarer if some of them run across.
-            is_mixed = any(stride(at, across) == 1 and stride(at, along) for at in reads)
-            sides = {across: _SIDE * (1 + is_mixed), along: _SIDE * (1 if is_mixed else 4)}
-            if target.threads > 1:
-                sides = {across: WARP, along: WARP}
+            sides = {across: WARP, along: WARP}
+            if target.threads == 1:
+                sides = {across: _SIDE, along: 4 * _SIDE}  # long reads matter most
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 

@@ -14,10 +14,11 @@ from ..emitter import Access, Register, Space
 from ..passes.prefetch import foreseeable
 from ..passes.products import Stage
 from ..passes.spread import Spread
-from .points import Point
+from .points import Coordinate, Point
 from .sweeper import Sweeper
 
 _STRIP = 16  # squares at most, which stay in the first cache
+_BANDS = 5  # of squares, by which turned reads are fetched ahead; the others have longer runs
 
 
 class Turn(NamedTuple):
@@ -84,9 +85,16 @@ def lower_turn(
         address = (square * side + number) * side + point.lane.expr
         return sweeper.access(buffers[part], part.dtype, address, point)
 
-    def fetch(point: Point, axis: Axis) -> None:
-        """The next task's lines, of which each row has too few for the processor to foresee."""
-        later = Point(point.at, point.lane, sweeper.next_task)
+    def fetch(point: Point, axis: Axis, bands: int) -> None:
+        """The lines of a later band, of this task or the next, that run along an axis.
+
+        A whole task's would evict each other from the caches, if rows are a power of two apart.
+        """
+        count = ceil_div(read.extent, side)
+        tasks, there = (band + bands) // count, (band + bands) % count
+        at = Coordinate(point.at[read].offset + (there - band) * side)
+        trips = {counter: counter.expr + tasks for counter in sweeper.next_task}
+        later = Point(point.at | {read: at}, point.lane, trips)
         for access in accesses:
             if is_contiguous(access.address, axis, side):
                 sweeper.prefetch(access, later, is_soon=False)
@@ -94,7 +102,7 @@ def lower_turn(
     def read_square(part: Value, square: Int, corner: Point) -> list[Register]:
         def row(number: Int) -> Register:
             point = corner.moved(written, corner.at[written].offset + number)
-            fetch(point, read)
+            fetch(point, read, _BANDS)
             return sweeper.emitter.splat(sweeper.value(part, point), side)
 
         if isinstance(part, Load):
@@ -122,7 +130,7 @@ def lower_turn(
         with sweeper.loop(side) as n, sweeper.loop(squares) as square:
             point = outer.moved(read, band * side + n)
             point = point.moved(written, (column * strip + square) * side, run=side)
-            fetch(point, written)
+            fetch(point, written, _BANDS // 2)
             point.known |= {part: sweeper.load(line(part, square, n), part.dtype) for part in parts}
             sweeper.store(target(point), sweeper.value(_value(root), point))
 
