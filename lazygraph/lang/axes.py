@@ -49,6 +49,13 @@ def union(groups: Iterable[Iterable[Axis]]) -> Axes:
     return tuple(dict.fromkeys(axis for group in groups for axis in group))
 
 
+def left_over(axis: Axis, unit: int) -> int | None:
+    """The positions after the last whole unit, if that is known and only the last tile has any."""
+    count = axis.stop - axis.start
+    rest, is_last = count % unit, integers.greatest(count) <= axis.extent
+    return rest if isinstance(rest, int) and (is_last or axis.extent % unit == 0) else None
+
+
 def volume(axes: Axes) -> int:
     return math.prod(axis.extent for axis in axes)
 

@@ -47,6 +47,15 @@ def test_tasks_share_a_copied_operand_only_while_it_is_the_same(shape):
         check(product(lg.asarray(a, device="cpu"), lg.asarray(b, device="cpu")), a, b)
 
 
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
+@pytest.mark.parametrize(("depth", "columns"), [(9, 40), (9, 171), (1100, 100), (9, 83)])
+def test_the_last_columns_and_rows_take_smaller_blocks(where, depth, columns):
+    a, b = small_integers(0, (333, depth)), small_integers(1, (depth, columns))
+    bias = small_integers(2, columns)
+    got = lg.maximum(lg.asarray(a, device=open_device(where)) @ b + bias, 0)
+    assert_same(got, np.maximum(a @ b + bias, 0))
+
+
 @pytest.mark.parametrize("dtype", [lg.bool, lg.int8, lg.uint64, lg.float16, lg.float64], ids=str)
 def test_types(device, dtype):
     a, b = (small_integers(0, (9, 5), int) * 9).astype(dtype), small_integers(1, (5, 20), dtype)

@@ -121,7 +121,8 @@ class Chooser:
 
     def _for_product(self, product: Product) -> Layout:
         if self.threads == 1:
-            return vectorised(self.target, product.axes, product.dtype.itemsize)
+            is_blocked = product.method is Method.BLOCKED
+            return vectorised(self.target, product.axes, product.dtype.itemsize, is_blocked)
         if product.method is Method.WARPGROUP:
             rows, columns = product.axes
             return warpgroup_fragments(rows, columns, self.threads // WARP, self.product_run)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...ir.integers import Int, ceil_div, ceil_power_of_two, log2, round_up
-from ...lang.axes import Axes, Axis
+from ...lang.axes import Axes, Axis, left_over
 from ...lang.target import Target
 
 WARP = 32
@@ -80,12 +80,16 @@ def thread_bits(layout: Layout) -> list[int]:
     return sorted(bit for digit in digits for bit in digit.bits)
 
 
-def vectorised(target: Target, order: Axes, itemsize: int = 4) -> Layout:
-    """For one thread: runs of several registers, which hide latency without any unrolling."""
+def vectorised(target: Target, order: Axes, itemsize: int = 4, narrows: bool = False) -> Layout:
+    """For one thread: runs of several registers, which hide latency without any unrolling.
+
+    A sweep that `narrows` its last run, if it knows how short that is, pads none of them.
+    """
     minor, vector, vectors = order[-1], target.vector, target.block.vectors * 4 // max(itemsize, 4)
     run = min(vector * vectors, ceil_power_of_two(minor.extent))
     tolerable = round_up(minor.extent, vector) * 9 // 8  # a longer run may pad by an eighth
-    while run > vector and round_up(minor.extent, run) > tolerable:
+    pads = not narrows or left_over(minor, run) is None
+    while pads and run > vector and round_up(minor.extent, run) > tolerable:
         run //= 2
     return {axis: Spread.covering(axis.extent, run if axis is minor else 1) for axis in order}
 

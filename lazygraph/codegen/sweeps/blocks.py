@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import cycle
 
 from ...ir import dtypes, integers
-from ...ir.integers import Int, ceil_div
+from ...ir.integers import Int, ceil_div, round_up
+from ...lang.axes import left_over
 from ...lang.instructions import ByteDot, Dot, Load, Store
 from ...lang.target import Target
 from ..emitter import Register, Space
-from ..passes.products import Product, plain_load
+from ..passes.products import Method, Product, plain_load
 from ..passes.spread import Spread
 from .ahead import Ahead, Stream
 from .homes import Home
@@ -23,6 +25,7 @@ from .points import Point
 from .sweeper import Sweeper
 
 _MOST_ROWS = 12  # of a block
+_LEAST_SAVING = 50  # more code must save one part in so many of a product's work
 
 
 def lower_in_blocks(
@@ -32,28 +35,35 @@ def lower_in_blocks(
 
     If the product has no home, nothing else reads it, and each block takes the last one's place.
     """
-    (rows, columns), target = dot.axes, sweeper.target
-    run, count = sweeper.layouts.of_sweep[dot][columns].run, sweeper.valid_count(rows, Point())
+    columns, target, is_passing = dot.axes[1], sweeper.target, dot not in sweeper.homes
+    run = sweeper.layouts.of_sweep[dot][columns].run
     if isinstance(dot, ByteDot):
-        run, height = min(run, target.quantized_panel), min(target.byte_rows, rows.extent)
-    else:
-        height = _block_height(target, run * dot.dtype.itemsize, rows.extent, count)
-    # The rows that are left over make one block if their number is known, and else one each.
-    count = sweeper.pin(integers.maximum(count, 0))
-    blocks, rest = sweeper.pin(count // height), sweeper.pin(count % height)
-    last = rest if isinstance(rest, int) else 1
-    product = _Blocks(sweeper, dot, finish, later, blocks)
-    with sweeper.sweep({columns: Spread.covering(columns.extent, run)}) as column:
-        with sweeper.loop(blocks) as block:
-            product.block(column, block * height, height, block)
-        if last:
-            with sweeper.loop(rest // last) as row:
-                product.block(column, blocks * height + row, last, None)
+        run = min(run, target.quantized_panel)
+    spread, width = Spread.covering(columns.extent, run), _last_width(target, dot, run)
+    count = sweeper.valid_count(columns, Point())
+    whole = ceil_div(count, run) if width == run else count // run
+    for first, runs, used in ((0, whole, run), (whole, ceil_div(count, run) - whole, width)):
+        if runs != 0:
+            blocks = _Blocks(sweeper, dot, finish, later, used, is_passing)
+            with sweeper.loop(runs) as repeat:
+                blocks.down(sweeper.step(Point(), columns, spread, first + repeat))
 
 
-def _block_height(target: Target, row_bytes: int, extent: int, count: Int) -> int:
+def _last_width(target: Target, dot: Dot, run: int) -> int:
+    """The last run of columns gets blocks of its own, if enough of its vectors would be unused."""
+    columns, lanes = dot.axes[1], target.vector * 4 // max(dot.dtype.itemsize, 4)
+    rest = left_over(columns, run)
+    if not rest or not isinstance(dot, Product) or dot.method is not Method.BLOCKED:
+        return run
+    width = round_up(rest, lanes)
+    return width if (run - width) * _LEAST_SAVING >= integers.greatest(columns.stop) else run
+
+
+def _block_height(target: Target, dot: Dot, width: int, count: Int) -> int:
     """As many rows as the registers hold, or a few less if that leaves none over."""
-    vectors = ceil_div(row_bytes, 4 * target.vector)
+    extent, vectors = dot.axes[0].extent, ceil_div(width * dot.dtype.itemsize, 4 * target.vector)
+    if isinstance(dot, ByteDot):
+        return min(target.byte_rows, extent)
     held = max(1, target.block.rows * target.block.vectors // vectors)
     most = min(held, _MOST_ROWS, extent)
     if isinstance(count, int) and count >= 8 * most:  # then a short last block costs little
@@ -75,43 +85,67 @@ def _along_depth(sweeper: Sweeper, product: Dot) -> Iterator[Int]:
 
 
 class _Blocks:
+    """Those that multiply the first `width` columns of a run."""
+
     def __init__(
         self,
         sweeper: Sweeper,
         dot: Dot,
         finish: Callable[[Point], None],
         later: Sequence[Load | Store],
-        count: Int,
+        width: int,
+        is_passing: bool,
     ) -> None:
         self.sweeper, self.dot, self.finish, self.later = sweeper, dot, finish, later
-        self.is_passing, self.is_single = dot not in sweeper.homes, integers.greatest(count) <= 1
-        self.ahead, self.stream = Ahead(sweeper, dot, count), Stream(sweeper, dot, count)
+        self.width, self.is_passing = width, is_passing
+        rows = sweeper.valid_count(dot.axes[0], Point())
+        self.height = height = _block_height(sweeper.target, dot, width, rows)
+        rows = sweeper.pin(integers.maximum(rows, 0))
+        self.count, self.rest = sweeper.pin(rows // height), sweeper.pin(rows % height)
+        self.is_single = integers.greatest(self.count) <= 1
+        self.ahead, self.stream = Ahead(sweeper, dot, self.count), Stream(sweeper, dot, self.count)
 
-    def block(self, column: Point, first: Int, height: int, number: Int | None) -> None:
+    def down(self, run: Point) -> None:
+        """The rows that are left over make one block if their number is known, or else one each."""
+        height, rest = self.height, self.rest
+        with self.sweeper.loop(self.count) as block:
+            self._block(run, block * height, height, block)
+        known = rest if isinstance(rest, int) else left_over(self.dot.axes[0], height)
+        if last := 1 if known is None else known:
+            with self.sweeper.loop(rest // last) as row:
+                self._block(run, self.count * height + row, last, None)
+
+    def _block(self, run: Point, first: Int, height: int, number: Int | None) -> None:
         """`height` rows from `first`. A block of those that are left over has no `number`."""
         sweeper, emitter, dot = self.sweeper, self.sweeper.emitter, self.dot
-        corners = [column.moved(dot.axes[0], first + row, valid=True) for row in range(height)]
+        rows, columns = dot.axes
+        # A processor's vectors come only in powers of two.
+        part, start = self.width & -self.width, run.at[columns].offset - run.lane.expr
+        parts = [Point().moved(columns, start + at, run=part) for at in range(0, self.width, part)]
+        corners = [p.moved(rows, first + row, valid=True) for row in range(height) for p in parts]
         for corner in corners:
             for access in self.later:
                 sweeper.prefetch(access, corner)
         starts = [sweeper.value(dot.initial, corner) for corner in corners]
-        variables = [emitter.variable(emitter.splat(start, column.width)) for start in starts]
+        variables = [emitter.variable(emitter.splat(start, part)) for start in starts]
         for k in self._steps():
-            shared, *points = (p.moved(dot.depth, k, valid=True) for p in (column, *corners))
+            shared, points = (
+                [p.moved(dot.depth, k, valid=True) for p in ps] for ps in (parts, corners)
+            )
             if not self.is_single and number is not None:
-                self.stream.fetch_next_panel(shared, k, number)
-                self.ahead.at_step(column, number, height, k)
+                self.stream.fetch_next_panel(shared[0], k, number)
+                self.ahead.at_step(run, number, height, k)
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
         if self.is_passing:
-            array = sweeper.memory.array(Space.PRIVATE, dot.dtype, height * column.width)
-            home = Home(array, dict(zip(dot.axes, (column.width, 1))), 0, by_register=False)
-            sweeper.homes[dot] = replace(home, base=column.lane.expr - home.address(corners[0]))
+            array = sweeper.memory.array(Space.PRIVATE, dot.dtype, height * run.width)
+            home = Home(array, dict(zip(dot.axes, (run.width, 1))), 0, by_register=False)
+            sweeper.homes[dot] = replace(home, base=parts[0].lane.expr - home.address(corners[0]))
         for corner, variable in zip(corners, variables):
             sweeper.store(sweeper.tile_access(dot, corner), emitter.get(variable))
         with sweeper.loop(height) as row:
-            self.finish(column.moved(dot.axes[0], first + row, valid=True))
+            self.finish(run.moved(rows, first + row, valid=True))
 
     def _steps(self) -> Iterator[Int]:
         """One row waits for the unpacking, which is cheaper if both halves of a byte are seen."""
@@ -125,15 +159,18 @@ class _Blocks:
         with _along_depth(sweeper, dot) as k:
             yield k
 
-    def _step(self, shared: Point, points: list[Point], totals: list[Register]) -> list[Register]:
+    def _step(
+        self, parts: list[Point], points: list[Point], totals: list[Register]
+    ) -> list[Register]:
         dot, value = self.dot, self.sweeper.value
         if isinstance(dot, Product):
             if self.is_single:
-                self.stream.fetch_ahead(shared)
-            right = value(dot.right, shared)
-            return [multiply_add(dot, t, value(dot.left, p), right) for p, t in zip(points, totals)]
+                for part in parts:
+                    self.stream.fetch_ahead(part)
+            each = zip(totals, points, cycle([value(dot.right, part) for part in parts]))
+            return [multiply_add(dot, total, value(dot.left, p), right) for total, p, right in each]
         assert isinstance(dot, ByteDot)
-        updated = []
+        (shared,), updated = parts, []
         for point, product, total in zip(points, self._group(dot, shared, points), totals):
             scale = value(dot.right_scale, shared) * value(dot.left_scale, point)
             total = product.to(dtypes.float32).fma(scale, total)
