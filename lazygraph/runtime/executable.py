@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,9 @@ class Frame:
 
     __slots__ = ("array", "buffers", "statuses", "words")
 
-    def __init__(self, size: int, buffers: Given) -> None:
+    def __init__(self, size: int, buffers: Given, written: Set[int]) -> None:
         self.array, self.buffers = np.zeros(size, np.int64), buffers
-        self.statuses = {slot: buffer.status for slot, buffer in buffers}
+        self.statuses = faults.Statuses.of(buffers, written)
         self.words = self.array.data  # sets one word several times faster than the array does
 
 
@@ -41,9 +41,9 @@ class Executable:
         self.fresh = self._layout.fresh
         order = range(len(schedule.steps)) if order is None else order
         self._parts = list(link(schedule, order, self._layout))
-        self._frame = self.frame(())
         written = {slot for step in schedule.steps for slot in step.written}
         self._written = {slot for slot in written if not schedule.slots[slot].is_temporary}
+        self._frame = self.frame(())
         self._demands = [Demand() for _ in self.fresh]
         self._is_asynchronous = any(slot.device.is_asynchronous for slot in schedule.slots)
         self._can_fail = any(isinstance(part, Table) and part.checks for part in self._parts)
@@ -63,7 +63,7 @@ class Executable:
 
     def frame(self, given: Given) -> Frame:
         """A frame that has these slots' buffers already, so that runs need not give them."""
-        frame = Frame(self._layout.size, given)
+        frame = Frame(self._layout.size, given, self._written)
         for slot, buffer in given:
             frame.words[self._layout.addresses[slot]] = buffer.address
         return frame
@@ -83,9 +83,7 @@ class Executable:
 
     def start(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
         """Like `run`, but even a CPU may still be at work when this returns."""
-        is_shared = shared and any(
-            buffer.status in shared for _, buffer in (*frame.buffers, *given)
-        )
+        is_shared = shared and any(x.status in shared for _, x in (*frame.buffers, *given))
         if is_shared or not self._is_one_call or profile.active:
             return self.run(given, values, frame)
         only: Any = self._parts[0]
@@ -119,7 +117,7 @@ class Executable:
                 continue
             table = part.words(frame.array)
             if part.collectives:
-                statuses = frame.statuses | {slot: buffer.status for slot, buffer in given}
+                statuses = frame.statuses.by_slot | {slot: x.status for slot, x in given}
                 relay = faults.Relay(self.schedule, part.collectives, outcomes, statuses)
                 faults.Relay.current = relay
             if profile.active:
@@ -139,17 +137,20 @@ class Executable:
         self, outcomes: list[faults.Outcome], frame: Frame, given: Given, fresh: list[Buffer]
     ) -> None:
         """Bring the buffers' statuses up to date with a run."""
-        others = (*given, *zip(self.fresh, fresh))
-        statuses = frame.statuses | {slot: buffer.status for slot, buffer in others}
-        for slot in self._written:
-            statuses[slot].copy = None
-        # A result that the host has been reading sets out now, ahead of whatever is queued next.
+        own = faults.Statuses.of((*given, *zip(self.fresh, fresh)), self._written)
+        if self._is_asynchronous:
+            for status in (*frame.statuses.written, *own.written):
+                status.copy = None
+            self._send_results(fresh)
+        faults.record(self.schedule, outcomes, frame.statuses, own)
+
+    def _send_results(self, fresh: list[Buffer]) -> None:
+        """Those that the host has been reading set out now, ahead of whatever is queued next."""
         for buffer, demand in zip(fresh, self._demands):
             buffer.status.demand = demand
             if demand.runs:
                 demand.runs -= 1
                 buffer.device.expect_download(buffer)
-        faults.record(self.schedule, outcomes, statuses, self._written)
 
     def _buffers(self, frame: Frame, given: Given, made: list[Buffer]) -> dict[Owner, Buffer]:
         return dict([*frame.buffers, *given, *zip(self._layout.allocated, made)])

@@ -14,11 +14,10 @@ asks a `Relay` whether that data is spoilt, and tells it when what arrives is.
 
 from __future__ import annotations
 
-import itertools
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
@@ -28,7 +27,7 @@ from ..lang.instructions import Check, flatten
 from ..schedule import Schedule
 from ..schedule.steps import Step
 from .device import Buffer
-from .status import Fault, Later, Status
+from .status import Fault, Status
 from .table import Failures
 
 
@@ -56,17 +55,28 @@ class Outcome(NamedTuple):
     origins: Sequence[Origin | None] = ()  # of the graph's nodes
 
 
+class Statuses(NamedTuple):
+    """Of some of a run's buffers."""
+
+    by_slot: dict[int, Status]
+    written: set[Status]
+
+    @staticmethod
+    def of(buffers: Iterable[tuple[int, Buffer]], written: Set[int]) -> Statuses:
+        by_slot = {slot: buffer.status for slot, buffer in buffers}
+        return Statuses(by_slot, set(map(by_slot.__getitem__, by_slot.keys() & written)))
+
+
 class _Run(NamedTuple):
-    number: int
     schedule: Schedule
     outcomes: list[Outcome]
-    statuses: dict[int, Status]  # by slot
+    usual: Statuses  # which its frame has, so that a replay need not go through them
+    own: Statuses
 
 
 # While both of these are empty, no buffer is marked or about to be.
 alive: set[weakref.ref[Message]] = set()
 log: deque[_Run] = deque()
-_numbers = itertools.count(1)
 
 
 def _current(status: Status) -> Fault | None:
@@ -78,7 +88,11 @@ def _current(status: Status) -> Fault | None:
 
 def wait_for_writer(buffer: Buffer) -> None:
     """Settle the last run that wrote a buffer, and none after it."""
-    while log and log[0].number <= buffer.status.writer:
+    status, count = buffer.status, 0
+    for number, run in enumerate(log, 1):
+        if status in run.own.written or status in run.usual.written:
+            count = number
+    for _ in range(count):
         _settle_oldest()
 
 
@@ -92,14 +106,10 @@ def report(buffer: Buffer) -> None:
         raise fault.message.error(str(fault.message))
 
 
-def record(
-    schedule: Schedule, outcomes: list[Outcome], statuses: dict[int, Status], written: Iterable[int]
-) -> None:
+def record(schedule: Schedule, outcomes: list[Outcome], usual: Statuses, own: Statuses) -> None:
     """Log a run, and settle those that need no waiting."""
-    log.append(_Run(number := next(_numbers), schedule, outcomes, statuses))
-    for slot in written:
-        statuses[slot].writer = number
-    while log and all(x.is_ready for _, x, *_ in log[0].outcomes if isinstance(x, Later)):
+    log.append(_Run(schedule, outcomes, usual, own))
+    while log and all(map(_is_known, log[0].outcomes)):
         _settle_oldest()
 
 
@@ -111,11 +121,21 @@ def settle() -> None:
 os.register_at_fork(before=settle)  # a child cannot ask the device
 
 
+def _is_known(outcome: Outcome) -> bool:
+    return isinstance(outcome.failures, list) or outcome.failures.is_ready
+
+
+def _failed_rows(outcome: Outcome) -> list[int]:
+    return outcome.failures if isinstance(outcome.failures, list) else outcome.failures.result()
+
+
 def _settle_oldest() -> None:
-    run = log[0]
-    marks = _spread(run.schedule, run.schedule.steps, run.outcomes, run.statuses)
-    for index in marks.keys() & run.statuses.keys():
-        run.statuses[index].fault = marks[index]
+    schedule, outcomes, usual, own = log[0]
+    if alive or any(map(_failed_rows, outcomes)):
+        statuses = usual.by_slot | own.by_slot
+        marks = _spread(schedule, schedule.steps, outcomes, statuses)
+        for index in marks.keys() & statuses.keys():
+            statuses[index].fault = marks[index]
     log.popleft()
 
 
@@ -147,12 +167,8 @@ def _spread(
     failed: dict[int, Outcome] = {}
     received: dict[int, Message] = {}
     for outcome in outcomes:
-        rows = outcome.failures
-        rows = rows.result() if isinstance(rows, Later) else rows
-        failed |= {outcome.steps[row]: outcome for row in rows}
+        failed |= dict.fromkeys((outcome.steps[row] for row in _failed_rows(outcome)), outcome)
         received |= outcome.received
-    if not failed and not alive:
-        return {}
     marks = {slot: _current(status) for slot, status in statuses.items() if status.fault}
     if not failed and not marks and not received:
         return {}

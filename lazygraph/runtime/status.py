@@ -42,6 +42,5 @@ class Status:
     """Each buffer has one. Holding it keeps no device memory."""
 
     fault: Fault | None = None
-    writer = 0  # the number of the last run that wrote it and whose faults were not known at once
     copy: Later[np.ndarray] | None = None  # of the whole buffer, on its way to the host
     demand: Demand | None = None

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from conftest import open_opencl
 
 import lazygraph as lg
 from lazygraph.runtime import pool
@@ -169,6 +170,13 @@ def test_memory_that_the_host_shares_is_written_before_a_call_returns():
     assert lent.tolist() == [3] * 4
     bump(own)
     assert lent.tolist() == [4] * 4
+
+
+@on_the_cpu
+def test_a_result_is_complete_before_it_goes_to_another_device():
+    double = doubler(1000)
+    moved = double(lg.arange(1, 1001)).to_device(open_opencl())
+    assert moved.tolist() == list(range(2000, 0, -2))
 
 
 @on_the_cpu
