@@ -30,7 +30,7 @@ from lazygraph.llm.config import Config
 from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
-TURNS = 12  # of decoding, for each repeat. Each has three tokens, and times the last two.
+TURNS = 12  # of decoding, for each repeat. Each has four tokens, and times the last two.
 LONG = 1024  # tokens of a prompt that llama.cpp is too slow to read twice
 USUAL = ("prefill", 512), ("decode", 1)  # the cases that every model has
 
@@ -197,7 +197,8 @@ def time_decode(case, engines, prompt, repeats, readers, nbytes):
     for engine in engines:
         engine.reach(prompt)
     first, second = (partial(reading_turn, read) for read in bandwidth.fastest(readers, 2))
-    own, *others = (partial(turn, engine.decode, least=0) for engine in engines)
+    # Our first token after a pause was computed ahead, so it is the second that wakes the threads.
+    own, *others = (partial(turn, engine.decode, 0, untimed=2) for engine in engines)
     before, ours, after, *peers = take_turns([first, own, second, *others], TURNS * repeats)
     reading = min(before, after, key=lambda times: np.median(times / ours)) / bandwidth.NBYTES
     memory = f"{1e-9 / np.median(reading):.1f}", f"{np.median(nbytes * reading / ours):.0%}"
@@ -218,7 +219,7 @@ def warm_up(ours, peers, prompt):
 def compare(path, group, readers, options):
     """The cases of one file, each with its figures."""
     longest = max(case.tokens for case in group)
-    decoded = 3 * TURNS * options.repeats
+    decoded = 4 * TURNS * options.repeats
     ours = Ours(path, context := longest + decoded + 1)
     peers = [Peer(path, context, options.threads, flash) for flash in (False, True)]
     tokens = np.random.default_rng(0).integers(ours.model.vocabulary, size=max(longest, 16))

@@ -17,10 +17,11 @@ def wait_until_idle():
             return
 
 
-def turn(run, least=0.04):
-    """The median time of the calls in `least` seconds, after one that wakes the threads."""
+def turn(run, least=0.04, untimed=1):
+    """The median time of the calls in `least` seconds, after those that wake the threads."""
     wait_until_idle()
-    run()
+    for _ in range(untimed):
+        run()
     times = []
     while len(times) < 2 or sum(times) < least:
         times.append(seconds(run))
