@@ -40,6 +40,23 @@ def test_nan_wins_and_padding_does_not(where, length):
         assert_same(got, getattr(x, name)(1), note=name)
 
 
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
+def test_a_few_channels_are_folded_for_many_pixels_at_once(where):
+    x = small_integers(0, (37, 50, 3))
+    x[3, 4, 1], x[5, 6, 0] = np.nan, np.inf
+    y = lg.asarray(x, device=open_device(where))
+    assert_same(y * (y * y).sum(2, keepdims=True), x * (x * x).sum(2, keepdims=True))
+    assert_same(y.max(2) - y.prod(2), x.max(2) - x.prod(2))
+    assert_same(lg.concat([y[..., :1], -y], 2).min(2), np.concat([x[..., :1], -x], 2).min(2))
+
+
+@pytest.mark.parametrize("where", ["cpu", "avx2"])
+@pytest.mark.parametrize("length", [9, 70])
+def test_results_that_lie_across_what_is_folded(where, length):
+    x = small_integers(0, (length, 133, 21))
+    assert_same(lg.asarray(x, device=open_device(where)).mT.sum(0), x.mT.sum(0))
+
+
 def test_sums_start_from_positive_zero():
     for length in (1, 2):
         assert_same(lg.full(length, -0.0).sum(), np.full(length, -0.0, np.float32).sum())

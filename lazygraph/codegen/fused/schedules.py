@@ -17,6 +17,7 @@ from .division import FOLD, Block, Blocks, Division, count_tasks, spend
 from .formula import Domain, Fold, Formula, Read
 
 _SIDE = 64  # the shorter one of a tile that a lone thread transposes
+_SHALLOW = 64  # a fold of no more, as over a window, has its results transposed as a map's are
 
 
 def divide(formula: Formula, target: Target) -> Division:
@@ -35,7 +36,7 @@ def divide(formula: Formula, target: Target) -> Division:
 
 
 def _squares(formula: Formula, target: Target) -> Blocks | None:
-    """For a map that transposes, so that it reads and writes whole cache lines."""
+    """For a kernel that transposes, so that it reads and writes whole cache lines."""
     reads = [term.index for term in formula.terms if isinstance(term, Read)]
     least = target.least_turned if target.threads == 1 else WARP
     wide = [v for v, size in formula.domain if greatest(size) >= least]
@@ -43,8 +44,9 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
             sides = {across: WARP, along: WARP}
-            if target.threads == 1:
-                sides = {across: _SIDE, along: 4 * _SIDE}  # long reads matter most
+            if target.threads == 1:  # long reads matter most, but short rows are written whole
+                is_short = greatest(dict(formula.domain)[across]) <= 2 * _SIDE
+                sides = {across: 2 * _SIDE if is_short else _SIDE, along: 4 * _SIDE}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 
@@ -69,8 +71,14 @@ def _runs_along(formula: Formula, number: int, fold: Fold) -> bool:
     return any(stride(read.index, fold.variable) in (1, -1) for read in matrices[-1:])
 
 
-def _across_rows(results: Domain, loops: Blocks, target: Target) -> Division:
+def _across_rows(formula: Formula, results: Domain, loops: Blocks, target: Target) -> Division:
     """For a fold that goes down the columns of a matrix, with a result for each."""
+    if target.threads == 1 and not loops:  # its vectors follow what it reads, not its results
+        is_shallow = all(greatest(fold.index) <= _SHALLOW for fold in formula.folds.values())
+        if is_shallow and (squares := _squares(formula, target)):
+            return Division(squares, depth=_SHALLOW)
+        reads = [read.index for number in formula.folds for read in formula.reads[number]]
+        results = tuple(sorted(results, key=lambda d: sum(stride(at, d[0]) == 1 for at in reads)))
     # Long pieces of a few rows at a time, if there are enough of them, stream from memory best.
     tiles, (_, innermost) = target.tiles, results[-1]
     share = math.prod(greatest(size) for _, size in results) // tiles.tasks
@@ -86,7 +94,7 @@ def _row_reduction(formula: Formula, target: Target) -> Division:
     rows, columns = formula.domain[:split], formula.domain[split:]
     loops = spend(columns, FOLD)
     if rows and not any(_runs_along(formula, *pair) for pair in folds.items()):
-        return _across_rows(rows, loops, target)
+        return _across_rows(formula, rows, loops, target)
 
     lengths = [min(greatest(fold.index), FOLD) for fold in folds.values()]
     if formula.products:

@@ -31,10 +31,13 @@ from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Loo
 from .merging import merge_dimensions
 from .rounding import byte_dot, store_rounded
 from .schedules import divide
+from .unrolling import unroll_short_folds
 
 
 @lru_cache(maxsize=1024)
 def tile_program(formula: Formula, target: Target) -> Program:
+    if target.threads == 1:
+        formula = unroll_short_folds(formula)
     with building(formula.name, target) as builder:
         _Tiler(merge_dimensions(formula), builder).run()
         return builder.finish()

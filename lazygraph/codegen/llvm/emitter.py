@@ -268,26 +268,28 @@ class LLVMEmitter(Emitter):
     # Control
 
     @contextmanager
-    def _counting(self, start: Register, stop: Register) -> Iterator[Register]:
+    def _counting(self, start: Register, stop: Register, hint: str = "") -> Iterator[Register]:
         counter, label = self.variable(start), self.function.fresh("loop")
         self.function.branch(f"label %{label}", label)
         trip = self.get(counter)
-        with self.when(trip < stop, then=label):
+        with self.when(trip < stop, then=label + hint):
             yield trip
             self.set(counter, self.apply(Math.ADD, trip, 1, exact=True))
 
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
-        return self._counting(*(Register(self, name, int64, 1) for name in ("%first", "%last")))
+        first, last = (Register(self, name, int64, 1) for name in ("%first", "%last"))
+        return self._counting(first, last)
 
     def first_time(self) -> AbstractContextManager[None]:
         return self.when(Register(self, "%fresh", int64, 1) != 0)
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
-        return self._counting(self.constant(0, count.dtype), count)
+        hint = self.function.unrolling() if unroll else ""
+        return self._counting(self.constant(0, count.dtype), count, hint)
 
     @contextmanager
     def when(self, condition: Register, then: str = "") -> Iterator[None]:
-        """`then` is a label to go back to after the block."""
+        """`then` is a label to go back to after the block, with any hint for that loop."""
         body, end = self.function.fresh("body"), self.function.fresh("end")
         self.function.branch(f"{typed(condition)}, label %{body}, label %{end}", body)
         yield

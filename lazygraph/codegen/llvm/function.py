@@ -68,6 +68,12 @@ class Function:
         """End a block, and start another."""
         self._body += [f"  br {targets}", f"{next_label}:"]
 
+    def unrolling(self) -> str:
+        """What asks for it, after the branch that closes a loop."""
+        name = self.fresh("!")
+        self._declarations[f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.full"}}}}'] = None
+        return f", !llvm.loop {name}"
+
     def call(self, result: str, function: str, *arguments: str) -> str:
         """The function is declared by the types that its arguments start with."""
         kinds = (x[: x.index(">") + 1] if x[0] == "<" else x.split()[0] for x in arguments)
