@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...ir import integers
-from ...ir.integers import Int, ceil_div
+from ...ir.integers import Int, ceil_div, round_up
 from ...lang.axes import at_start, axes_of, in_memory_order, volume
 from ...lang.instructions import ByteDot, Dot, Load, Store, Value
 from ..passes.prefetch import DISTANCE, LINE, foreseeable
@@ -18,7 +18,7 @@ from .sweeper import Sweeper
 
 _FAR = 4096  # bytes ahead, in a stream that runs on from task to task
 _SHORT_ROW = 1024  # bytes; such rows are fetched several ahead, and longer ones further along
-_LEAST_BLOCKS = 4  # of rows, among which the fetching of the next panel is shared
+_USUAL_BLOCKS = 4  # of rows, or more, among which the fetching of the next panel is shared
 _MOST_BYTES = 128 << 10  # of a tile; a larger one would push the present one out of the cache
 
 
@@ -32,7 +32,7 @@ class Stream:
         if self.load and (isinstance(dot, ByteDot) or dot.right not in sweeper.homes):
             steps = integers.stride(self.load.address, dot.depth) or 0
             self.share = max(steps, 0) * self.load.dtype.itemsize
-        self.each = sweeper.pin(self.share // integers.maximum(blocks, _LEAST_BLOCKS) + 1)
+        self.each = sweeper.pin(self.share // integers.maximum(blocks, 1) + 1)
 
     def fetch_ahead(self, point: Point, quad: int = 0) -> None:
         """For a single block of rows, which runs just behind its prefetches.
@@ -60,11 +60,13 @@ class Stream:
             return
         access, size = sweeper.global_access(self.load, point), self.load.dtype.itemsize
         if isinstance(dot, ByteDot) or access.width * size == share:  # it is a panel, with no gaps
-            lines, depth = ceil_div(share, _LEAST_BLOCKS * LINE), dot.depth.extent
+            usual, depth = round_up(ceil_div(share, _USUAL_BLOCKS), LINE), dot.depth.extent
             ahead = (depth - step) * share + (block * depth + step) * self.each
-            start = access.base + sweeper.index(ahead // size)
-            fetched = replace(access, base=start, width=lines * LINE // size)
-            sweeper.emitter.prefetch(fetched, 0, is_soon=False)
+            access = replace(access, base=access.base + sweeper.index(ahead // size))
+            sweeper.emitter.prefetch(replace(access, width=usual // size), 0, is_soon=False)
+            if min(share, integers.greatest(self.each)) > usual:
+                with sweeper.emitter.when(sweeper.index(self.each) > usual):
+                    sweeper.emitter.prefetch(replace(access, width=(share - usual) // size), usual)
 
 
 class Ahead:

@@ -102,21 +102,23 @@ class _Blocks:
         self.height = height = _block_height(sweeper.target, dot, width, rows)
         rows = sweeper.pin(integers.maximum(rows, 0))
         self.count, self.rest = sweeper.pin(rows // height), sweeper.pin(rows % height)
+        # The rows that are left over make one block if their number is known, or else one each.
+        known = self.rest if isinstance(self.rest, int) else left_over(dot.axes[0], height)
+        self.last = 1 if known is None else known
+        self.more = self.rest // self.last if self.last else 0
         self.is_single = integers.greatest(self.count) <= 1
-        self.ahead, self.stream = Ahead(sweeper, dot, self.count), Stream(sweeper, dot, self.count)
+        self.ahead = Ahead(sweeper, dot, self.count)
+        self.stream = Stream(sweeper, dot, self.count + self.more)
 
     def down(self, run: Point) -> None:
-        """The rows that are left over make one block if their number is known, or else one each."""
-        height, rest = self.height, self.rest
         with self.sweeper.loop(self.count) as block:
-            self._block(run, block * height, height, block)
-        known = rest if isinstance(rest, int) else left_over(self.dot.axes[0], height)
-        if last := 1 if known is None else known:
-            with self.sweeper.loop(rest // last) as row:
-                self._block(run, self.count * height + row, last, None)
+            self._block(run, block * self.height, self.height, block)
+        if self.last:
+            with self.sweeper.loop(self.more) as row:
+                self._block(run, self.count * self.height + row, self.last, self.count + row)
 
-    def _block(self, run: Point, first: Int, height: int, number: Int | None) -> None:
-        """`height` rows from `first`. A block of those that are left over has no `number`."""
+    def _block(self, run: Point, first: Int, height: int, number: Int) -> None:
+        """`height` rows from `first`."""
         sweeper, emitter, dot = self.sweeper, self.sweeper.emitter, self.dot
         rows, columns = dot.axes
         # A processor's vectors come only in powers of two.
@@ -132,9 +134,10 @@ class _Blocks:
             shared, points = (
                 [p.moved(dot.depth, k, valid=True) for p in ps] for ps in (parts, corners)
             )
-            if not self.is_single and number is not None:
+            if not self.is_single:
                 self.stream.fetch_next_panel(shared[0], k, number)
-                self.ahead.at_step(run, number, height, k)
+                if height == self.height:
+                    self.ahead.at_step(run, number, height, k)
             totals = self._step(shared, points, list(map(emitter.get, variables)))
             for variable, total in zip(variables, totals):
                 emitter.set(variable, total)
