@@ -127,6 +127,13 @@ class Take(Value):
     along: Axis
     position: Int
 
+    @property
+    def twin(self) -> Axis | None:
+        """The axis that stands in for `along`, if this is only the operand under another name."""
+        span = self.along.start, self.along.extent
+        alike = (axis for axis in self.axes if (axis.start, axis.extent) == span)
+        return next((axis for axis in alike if self.position == axis.expr), None)
+
 
 @dataclass(eq=False)
 class Dot(Value):

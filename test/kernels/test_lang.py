@@ -332,6 +332,24 @@ def test_a_tile_times_its_own_transpose(run_in_every_layout, dtype):
     assert_same(run_in_every_layout(gram, blank(37, 37), x.astype(dtype))[0] + 0, expected + 0)
 
 
+def test_a_tile_goes_by_a_twin_of_its_axis(run_in_every_layout):
+    """It may stay in its registers, but not if it is also paired with itself or stored turned."""
+
+    @lg.kernel
+    def renames(same, turned, pairs, x):
+        i, j = map(lang.span, x.shape)
+        k, m, n = (lang.twin(j) for _ in range(3))
+        same[i, k] = lang.take(x[i, j] + 1, j, k)
+        turned[m, i] = lang.take(x[i, j] + 2, j, m)
+        row = x[0, j] + 3
+        pairs[j, n] = row - 2 * lang.take(row, j, n)
+
+    x = small_integers(0, (12, 44))
+    got = run_in_every_layout(renames, blank(12, 44), blank(44, 12), blank(44, 44), x)
+    for ours, expected in zip(got, [x + 1, x.T + 2, x[0, :, None] - 2 * x[0] - 3]):
+        assert_same(ours, expected)
+
+
 def test_take_shifts_picks_and_gathers(run_in_every_layout):
     @lg.kernel
     def takes(out, x, picks):

@@ -45,7 +45,7 @@ class Layouts:
         self, sweeps: dict[Instruction, Sweep], taken: dict[Value, list[Take]], target: Target
     ) -> None:
         """`taken` are the tiles that are read at other positions than a sweep's own."""
-        self.sweeps, self.target = sweeps, target
+        self.sweeps, self.taken, self.target = sweeps, taken, target
         products = [root for root in reversed(sweeps) if isinstance(root, Product)]
         tall = [product for product in products if product.method is Method.WARPGROUP]
         # A processor then has no registers left for a second such group.
@@ -66,7 +66,7 @@ class Layouts:
             if isinstance(root, Value | Assign)
         }
         self.padded = _most_visited(self.of_sweep.values())
-        self.shared = self._shared_tiles(taken) if self.threads > 1 else set()
+        self.shared = self._shared_tiles() if self.threads > 1 else set()
 
         # Operands that lie as their product wants them, each with its run of columns. See `homes`.
         self.swizzled: dict[Value | Cell, int] = {product.left: 2 for product in tall}
@@ -77,13 +77,13 @@ class Layouts:
             if self.threads == 1 and isinstance(product.right, Stage)
         }
 
-    def _shared_tiles(self, taken: dict[Value, list[Take]]) -> set[Value | Cell]:
+    def _shared_tiles(self) -> set[Value | Cell]:
         """Those of which some thread reads an element that another one holds."""
         read = ((tile, root) for root, sweep in self.sweeps.items() for tile in sweep.kept)
         shared = {tile for tile, root in read if not self._matches(tile, root)}
-        for tile, takes in taken.items():
+        for tile, takes in self.taken.items():
             own = self.of_tile.get(tile)
-            if own and not all(_stays(take, own[take.along].run) for take in takes):
+            if own and not all(take.twin or _stays(take, own[take.along].run) for take in takes):
                 shared.add(tile)
         return shared
 
@@ -94,6 +94,11 @@ class Layouts:
             if root.method is Method.BLOCKED or tile is root.right:
                 return False
             wanted = wanted | {root.depth: fragment_columns(root.depth.extent, Digit())}
+        for take in self.taken.get(tile, ()) if isinstance(tile, Value) else ():
+            if take.twin in wanted:
+                if take.along in wanted:
+                    return False
+                wanted = wanted | {take.along: wanted[take.twin]}
         return self.of_tile[tile] == project(wanted, tile.axes)
 
     def for_copy(self, load: Load) -> Layout:

@@ -210,7 +210,7 @@ class Sweeper(Indexer):
     def _take(self, take: Take, point: Point) -> Register:
         home, along = self.homes[take.operand], take.along
         offset = point.resolve(take.position - along.start)
-        own = point.at[along] if home.by_register else Coordinate(offset)
+        own = point.at[take.twin or along] if home.by_register else Coordinate(offset)
         there = Coordinate(offset, own.register + offset - own.offset)
         source = Point(point.at | {along: there}, point.lane, point.trips)
         margins = [offset, along.extent - 1 - offset]
