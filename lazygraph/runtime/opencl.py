@@ -100,8 +100,8 @@ class OpenCL(Device):
         self._queue = cl.CommandQueue(self._context)
         self._process = os.getpid()
         self._staging = Staging(self._queue)
-        self._table = self._words(8)
-        self._sent = np.empty(0, np.int64)  # what it holds
+        self._table, self._spare = self._words(8), self._words(8)
+        self._sent = np.empty(0, np.int64)  # what the table holds
         self._binding = 0
         self._bound: list[Slab] = []
         self._replays: Recent[_Replay] = Recent(256)
@@ -210,9 +210,6 @@ class OpenCL(Device):
 
     def _launch(self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray) -> list[Any]:
         """Arguments stay bound. A launch says where its record is through its global offset."""
-        self._send(table)
-        if queue is not self._queue:
-            self.synchronize()
         events, enqueue = [], cl.enqueue_nd_range_kernel
         for kernel, (at, tasks) in zip(kernels, rows(table.tolist())):
             launcher, threads = kernel.handle, kernel.code.threads
@@ -268,6 +265,7 @@ class OpenCL(Device):
             size = self.device.max_compute_units * threads
             cl.enqueue_nd_range_kernel(self.queue, replay.launcher.kernel, (size,), (threads,))
         else:
+            self._send(table)
             self._launch(self.queue, kernels, table)
         failures = self._failures(checks)
         self.queue.flush()
@@ -278,6 +276,10 @@ class OpenCL(Device):
     ) -> tuple[Failures, list[float]]:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         timed = cl.CommandQueue(self.queue.context, properties=profiling)
+        self._send(table)
+        self.synchronize()
+        # An idle GPU takes up to 25 µs to wake, which would count as the first kernel's.
+        cl.enqueue_fill_buffer(timed, self._spare, np.zeros(1), 0, 8)
         events = self._launch(timed, kernels, table)
         timed.finish()
         return self._failures(checks), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
