@@ -31,6 +31,10 @@ def open_device(name):
         hopper = {"mma": True, "warpgroups": True, "shuffles": True, "tiles": HOPPER_TILES}
         target = replace(real.target, local_bytes=room, **hopper)
         return type(real)(name, real.device, target)
+    if name == "warpgroups":  # the same, with tiles that stay large however few the tasks are
+        usual = open_device("fragments")
+        target = replace(usual.target, tiles=replace(HOPPER_TILES, tasks=1))
+        return type(usual)(name, usual.device, target)
     return open_opencl() if name == "opencl" else lg.get_device(name)
 
 

@@ -41,6 +41,7 @@ class SortTiles(NamedTuple):
     lanes: int  # of a vector
     together: int  # groups of vectors that a task takes at once
     chunk: int  # bytes of a row, that one task sorts
+    riffles: bool = False  # any shuffle of two vectors costs no more than an exchange of lanes
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,8 @@ class Tiles:
     delta_step_columns: int = 0  # if more, for one token: whole rows of the state make one stream
     matmul_bytes: ProductTile = ProductTile(0, 0, 0)  # of a quantised weight, if it has panels
     matmul_wide: ProductTile | None = None  # for a large right operand that lies in rows
+    deeper: int = 1  # times, at most, that a group's product tile gets for being narrowed
+    attention_single: AttentionTile | None = None  # in float32, for heads of up to 128
     attention_wide: AttentionTile | None = None  # in halves, for heads of 129 to 256
     attention_narrow: AttentionTile | None = None  # for wider heads still, or few queries
     frames: FrameTiles | None = None  # in halves, if they are not a product's
@@ -70,8 +73,10 @@ class Tiles:
     sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
-    def attention_blocks(self, is_half: bool, queries: int, head: int) -> AttentionTile:
-        if not is_half:
+    def attention_blocks(self, itemsize: int, queries: int, head: int) -> AttentionTile:
+        if itemsize == 4 and self.attention_single and queries > 16 and head <= 128:
+            return self.attention_single
+        if itemsize > 2:
             return self.attention
         if queries <= 32 or head > 256:
             return self.attention_narrow or self.attention_half
@@ -93,7 +98,7 @@ CPU_TILES = Tiles(
     matmul_bytes=ProductTile(258, 32, 4096),
     across=1024,
     scan=64,
-    sort=SortTiles(lanes=16, together=1, chunk=256 << 10),
+    sort=SortTiles(lanes=16, together=1, chunk=256 << 10, riffles=True),
     ordered_rows=1 << 48,
 )
 GPU_TILES = Tiles(
@@ -118,11 +123,14 @@ HOPPER_TILES = replace(
     TENSOR_CORE_TILES,
     matmul=ProductTile(64, 64, 32),
     matmul_half=ProductTile(128, 256, 64),
+    deeper=4,
     attention_half=AttentionTile(128, 128),
+    attention_single=AttentionTile(32, 64),
     attention_wide=AttentionTile(128, 64),
     attention_narrow=AttentionTile(64, 32),
     delta_chunk=ChunkTile(64, 64),
     teams=4,
+    sort=SortTiles(lanes=128, together=2, chunk=8 << 10),
     frames=FrameTiles(rows=128, tokens=32, state_columns=32, depth=128, outputs=64, columns=128),
 )
 

@@ -197,7 +197,7 @@ def _attend(
 
     most = [greatest(unwrap(size)) for size in (batch, time, key.shape[2])]
     rows = most[1] * heads // max(shared, 1)
-    blocks = tiles.attention_blocks(operand in dtypes.HALVES, rows, max(depth, value.shape[3]))
+    blocks = tiles.attention_blocks(operand.itemsize, rows, max(depth, value.shape[3]))
     tasks = most[0] * shared * ceil_div(rows, blocks[0])
     parts = max(1, min(tiles.attention_tasks // max(tasks, 1), most[2] // blocks[1]))
     kept = dtype if parts == 1 else dtypes.accumulator(dtype)

@@ -157,7 +157,7 @@ def attention_gradient(
         return gradient_of(plain, [g], q, k, v, *added)
     operand, wide = operand_type("attention", precision, out.dtype), dtypes.accumulator(out.dtype)
     tiles, head = q.device.target.tiles, max(q.shape[3], v.shape[3])
-    rows, width = tiles.attention_blocks(operand in dtypes.HALVES, _MAX_ROWS, head)
+    rows, width = tiles.attention_blocks(operand.itemsize, _MAX_ROWS, head)
     blocks = min(rows, _MAX_ROWS), width
     mean = (g.astype(wide, copy=False) * out).sum(-1)
     narrow = (x.astype(operand, copy=False) for x in (q, k, v, g))

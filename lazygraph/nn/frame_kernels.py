@@ -60,7 +60,7 @@ def blocks_for(x: lg.Tensor, precision: Precision) -> FrameTiles:
     if is_half and tiles.frames and x.shape[4] <= tiles.frames.rows:
         return tiles.frames
     rows, columns, depth = tiles.matmul_half if is_half else tiles.matmul
-    _, tokens = tiles.attention_blocks(is_half, 1, x.shape[4])
+    _, tokens = tiles.attention_blocks(precision.operand.itemsize, 1, x.shape[4])
     tokens //= precision.operand.itemsize // 2  # local memory holds several tiles of them
     return FrameTiles(rows, tokens, max(tiles.delta_columns, 8), depth, rows, columns)
 
@@ -96,7 +96,7 @@ def _vectors(
     return rotated.astype(dtype), x
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def frame_summaries(
     summaries: list[Summary],
     k: Any,
@@ -129,7 +129,7 @@ def frame_summaries(
         write[b, frame, head, rows, own] = written
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def frame_scan(
     parts: list[Part], g: Any, reverse: bool, precision: Precision, blocks: FrameTiles
 ) -> None:
@@ -178,7 +178,7 @@ def _scan_columns(
         state[b, head, rows, columns] = memory
 
 
-@lg.kernel
+@lg.kernel(pure=True)
 def frame_outputs(
     out: Any,
     denominator: Any,

@@ -6,7 +6,8 @@ on whole vectors. The smaller always goes first, so padding at the end stays the
 
 Within a *block* of four vectors, lanes are exchanged in registers. A pass over memory takes each
 *group* of eight vectors through three steps. A task has a *chunk* that its cache holds, for as long
-as that suffices. On a GPU a vector is one element, and a task takes many groups at once.
+as that suffices. A GPU's task takes several groups at once, and its threads exchange lanes through
+local memory.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ def sort_chunks(words: Any, tiles: SortTiles, chunks: Any, chunk: int, is_bitoni
         # The last pass may take a block's steps too, and taking those again changes nothing.
         for steps in lang.range(left, _BLOCK_STEPS, -_PASS_STEPS):
             in_groups(steps, mirrors=False)
-        in_blocks(_merged)
+        in_blocks(_riffled if tiles.riffles else _merged)
 
     if is_bitonic:
         finish(top)
@@ -150,7 +151,14 @@ def _sorted(block: Any, lane: Any, size: int) -> Any:
 
 
 def _merged(block: Any, lane: Any, size: int) -> Any:
-    """Sort a bitonic block. Riffling it after each step keeps the pairs in different vectors."""
+    """Sort a bitonic block."""
+    for step in range(log2(size)):
+        block = _ordered(block, lane, size >> step, mirrors=False)
+    return block
+
+
+def _riffled(block: Any, lane: Any, size: int) -> Any:
+    """The same. Riffling the block after each step keeps the pairs in different vectors."""
     for _ in range(log2(size)):
         block = _ordered(block, lane, size, mirrors=False)
         block = lang.take(block, lane, lane // 2 + lane % 2 * (size // 2))

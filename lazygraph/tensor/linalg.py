@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ..codegen.passes.spread import FRAGMENT
 from ..ir import dtypes
 from ..ir.dtypes import DType
 from ..ir.integers import ceil_div, greatest, round_up
@@ -18,6 +19,7 @@ from .tensor import Tensor
 
 _DEEP, _PARTS = 8192, 16  # from this depth, a product with a small result is summed in parts
 _ROUNDS, _SHALLOWEST = 3, 128  # on a GPU: tasks for each multiprocessor, and the depth of a part
+_ALIGNED = 8  # parts start at multiples of this, so that they are loaded in whole vectors
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
 
 
@@ -76,32 +78,35 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return Tensor._computed(Op.MATMUL, src, None, shape, dtype, left.device)
 
 
-def _parts(left: Tensor, right: Tensor) -> int:
-    """Into how many the depth had better be cut, since the result alone makes too few tasks."""
+def _part_depth(left: Tensor, right: Tensor) -> int:
+    """That of the parts to sum a product in, if its result alone makes too few tasks. Else 0."""
     depth, target = left._view.shape[-1], left.device.target
     if not isinstance(depth, int) or math.prod(map(greatest, left._view.shape[:-2])) > 1:
-        return 1
+        return 0
     (rows, columns), tile = map(greatest, _shape(left, right)[-2:]), target.tiles.matmul
     if target.threads == 1:
         is_small = max(rows, columns) <= 2 * tile.columns and not right._packing
-        return _PARTS if is_small and depth >= _DEEP else 1
-    if (
-        min(rows, columns) <= target.byte_rows
-        or depth < 8 * _SHALLOWEST
-        or left.dtype in dtypes.HALVES
-    ):
-        return 1
+        return depth // _PARTS if is_small and depth >= _DEEP else 0
+
+    # A GPU's tiles can be narrowed instead. That saves a kernel, if there is little arithmetic.
+    is_light = min(rows, columns) <= target.byte_rows or left.dtype in dtypes.HALVES
+    is_wide = ceil_div(rows, FRAGMENT) * ceil_div(columns, FRAGMENT) >= target.tiles.tasks
+    step = right._view.strides[-2] if rows == 1 else left._view.strides[-1] if columns == 1 else 1
+    can_narrow = step == 1  # a vector's product with columns takes a whole band of them
+    if depth < 8 * _SHALLOWEST or (is_light and can_narrow and (is_wide or depth < _DEEP)):
+        return 0
     tasks = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-    most = min(_ROUNDS * target.tiles.tasks // tasks, depth // _SHALLOWEST)
-    return next((parts for parts in range(most, 1, -1) if depth % (parts * tile.depth) == 0), 1)
+    parts = max(_ROUNDS * target.tiles.tasks // max(tasks, 1), 1)
+    least = round_up(max(ceil_div(depth, parts), _SHALLOWEST), _ALIGNED)
+    part = next((n for n in range(least, 2 * least, _ALIGNED) if depth % n == 0), least)
+    return part if 2 * part <= depth else 0
 
 
-def _in_parts(left: Tensor, right: Tensor, count: int) -> Tensor:
+def _in_parts(left: Tensor, right: Tensor, part: int) -> Tensor:
     (*batch, rows, depth), columns = left.shape, right.shape[-1]
-    whole = depth - depth % count
-    lefts = left[..., :whole].reshape(*batch, rows, count, whole // count).swapaxes(-2, -3)
-    rights = right[..., :whole, :].reshape(*batch, count, whole // count, columns)
-    parts = _product(lefts, rights)
+    count, whole = depth // part, depth - depth % part
+    lefts = left[..., :whole].reshape(*batch, rows, count, part).swapaxes(-2, -3)
+    parts = _product(lefts, right[..., :whole, :].reshape(*batch, count, part, columns))
     total = reductions.sum(parts, -3, parts.dtype)
     return total if whole == depth else total + _product(left[..., whole:], right[..., whole:, :])
 
@@ -133,8 +138,8 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     left, right = (manipulation.broadcast_to(x, batch + x._view.shape[-2:]) for x in (left, right))
     if left._view.shape[-1] == 0:
         result = creation.zeros(_shape(left, right), dtype, device)
-    elif not weights and (parts := _parts(left, right)) > 1:
-        result = _in_parts(left, right, parts)
+    elif not weights and (part := _part_depth(left, right)):
+        result = _in_parts(left, right, part)
     else:
         result = _product(left, right)
     return result.astype(dtype, copy=False).squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))

@@ -30,3 +30,23 @@ def test_a_load_too_large_to_copy_ahead_costs_no_local_memory():
         return re.search(r"scratch\[(\d+)\]", lg.plan(out).kernels[-1].source)[1]
 
     assert local_memory(is_masked=False) == local_memory(is_masked=True)
+
+
+def test_a_tile_under_a_twin_axis_stays_in_registers():
+    @lg.kernel
+    def renames(out, x):
+        i, j = map(lang.span, x.shape)
+        k = lang.twin(j)
+        out[i, k] = lang.take(x[i, j] + 1, j, k)
+
+    out, x = (lg.empty((12, 44), device=open_device("fragments")) for _ in range(2))
+    renames(out, x)
+    assert "barrier" not in lg.plan(out).kernels[-1].source
+
+
+def test_an_operand_with_odd_rows_is_still_copied_ahead():
+    def local_memory(depth):
+        a = lg.empty((1024, depth), device=open_device("fragments"))
+        return re.search(r"scratch\[(\d+)\]", lg.plan(a @ a.T).kernels[-1].source)[1]
+
+    assert local_memory(777) == local_memory(776)

@@ -30,6 +30,7 @@ def check(got, a, b):
         ((197, 300), (300, 270)),
         ((9, 8199), (8199, 70)),
         ((1, 33, 1056), (1056, 40)),
+        ((1100,), (1100, 70)),
         ((2, 1, 9, 17), (3, 17, 5)),
         ((17,), (3, 17, 5)),
     ],
@@ -141,9 +142,21 @@ def test_infinities_stay_in_their_row_and_column(where):
 def test_a_warpgroup_stores_its_columns_in_whole_vectors(dtype):
     """The rows of the right operand are shuffled in local memory, differently for each type."""
     a, b, bias = (small_integers(n, shape) for n, shape in enumerate([(40, 200), (64, 200), 64]))
-    left, right = (lg.asarray(x, lg.bfloat16, open_device("fragments")) for x in (a, b))
+    left, right = (lg.asarray(x, lg.bfloat16, open_device("warpgroups")) for x in (a, b))
     wide = lg.matmul(left.astype(lg.float32), right.T, precision="bf16")
     assert_same((wide + bias).astype(dtype), (a @ b.T + bias).astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(8, 2048, 2048), (1, 4096, 4096), (100, 20011, 100), (4, 10**5, 4)],
+)
+@pytest.mark.parametrize("dtype", [lg.float32, lg.bfloat16], ids=str)
+def test_a_skinny_product_has_work_for_a_whole_gpu(rows, depth, columns, dtype):
+    device = open_device("fragments")
+    a, b = (lg.empty(shape, dtype, device) for shape in [(rows, depth), (depth, columns)])
+    most = max(kernel._step.program.tasks for kernel in lg.plan(a @ b).kernels)
+    assert most >= device.target.tiles.tasks
 
 
 def test_no_depth_gives_zeros(device):

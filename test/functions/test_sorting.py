@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from conftest import THOROUGH
 from oracle import assert_same, open_device
 
 import lazygraph as lg
@@ -35,6 +36,13 @@ def test_sorts_are_stable_for_every_kind_of_key(device, dtype):
 def test_sort_along_any_axis(device, shape, axis):
     x = np.random.default_rng(1).integers(-9000, 9000, shape, np.int32)
     assert_same(lg.argsort(x, axis), np.argsort(x, axis, stable=True))
+
+
+@pytest.mark.parametrize("size", [5, pytest.param(9000, marks=THOROUGH)])
+def test_a_group_sorts_with_long_vectors(size):
+    x = awkward((2, size), "float32")
+    order = lg.argsort(lg.asarray(x, device=open_device("fragments")))
+    assert_same(order, np.argsort(x, stable=True))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 33, 65, 129, 1 << 12, 1_100_000])

@@ -19,7 +19,7 @@ from ...ir.integers import (
     stride,
 )
 from ...lang.target import ProductTile, Target
-from ..passes.spread import WARP
+from ..passes.spread import FRAGMENT, WARP
 from .division import FOLD, Block, Blocks, Division, count_tasks
 from .formula import Decode, Domain, Formula
 
@@ -46,7 +46,9 @@ def contraction(formula: Formula, target: Target) -> Division | None:
     height, width, depth = _tile_from_table(formula, target)
     # Neighbouring tasks share a block of the right operand, which is usually the larger.
     grid = _Grid(formula.domain[::-1], rows, columns, height, width)
-    if is_alone and rows and not (is_packed or _is_in_halves(formula)):
+    if not is_alone:
+        depth *= _fit_to_processors(grid, target)
+    elif rows and not (is_packed or _is_in_halves(formula)):
         depth = _fit_to_caches(grid, formula, target)
     else:
         grid.shorten(target.tiles.tasks)
@@ -110,6 +112,23 @@ class _Grid:
         """Halve the tile's height until there are so many tasks."""
         while count_tasks(self.blocks) < tasks and self.height >= 2 * least:
             self.height //= 2
+
+
+def _fit_to_processors(grid: _Grid, target: Target) -> int:
+    """Halve a group's tile while tasks are few. Gives how much deeper it can then be."""
+    (row,), (column,), room = grid.rows, grid.columns, grid.height + grid.width
+
+    def sides() -> tuple[int, int]:
+        height, width = min(grid.height, row.greatest + 1), min(grid.width, column.greatest + 1)
+        return round_up(height, FRAGMENT), round_up(width, FRAGMENT)
+
+    while count_tasks(grid.blocks) < target.tiles.tasks and max(sides()) > FRAGMENT:
+        height, width = sides()
+        if height >= width:
+            grid.height //= 2
+        else:
+            grid.width //= 2
+    return min(floor_power_of_two(room // sum(sides())), target.tiles.deeper)
 
 
 def _fit_to_caches(grid: _Grid, formula: Formula, target: Target) -> int:

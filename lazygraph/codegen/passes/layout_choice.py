@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ...ir.integers import ceil_power_of_two, divisor, floor_power_of_two, round_up, stride
-from ...lang.axes import Axes, Axis, volume
+from ...lang.axes import Axes, Axis, is_aligned_run, volume
 from ...lang.instructions import (
     ByteDot,
     Instruction,
@@ -138,11 +138,14 @@ class Chooser:
     def _for_stage(self, stage: Stage) -> Layout:
         if self.threads == 1:
             return vectorised(self.target, stage.axes, stage.dtype.itemsize)
-        whole = FRAGMENT if self.target.mma else 1
+        minor, itemsize, has_fragments = stage.axes[-1], stage.dtype.itemsize, self.target.mma
+        whole = FRAGMENT if has_fragments else 1
+        run = widest_run(self.target, minor, itemsize, whole=not has_fragments)
+        if has_fragments and isinstance(load := stage.operand, Load):
+            # Such a device copies aligned runs in the background, if they are at least a word.
+            while run * itemsize > 4 and not is_aligned_run(load.address, minor, run):
+                run //= 2
         extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
-        run = widest_run(
-            self.target, stage.axes[-1], stage.dtype.itemsize, whole=not self.target.mma
-        )
         return coalesced(extents, run, self.threads)
 
     def _for_accesses(self, roots: list[Instruction]) -> Layout:
