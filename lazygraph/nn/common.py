@@ -53,10 +53,14 @@ def chosen(name: str, label: str, value: Any, *choices: str) -> str:
     return value
 
 
-def checked_labels(labels: lg.Tensor, count: int) -> lg.Tensor:
+def unwrapped(labels: lg.Tensor, count: int) -> lg.Tensor:
     """Indexing refuses a label that is past the last class, so a negative one is made so."""
     labels = labels.astype(lg.int64, copy=False) if labels.dtype in dtypes.INTEGERS else labels
-    return lg.arange(count, device=labels.device)[lg.where(labels < 0, count, labels)]
+    return lg.where(labels < 0, count, labels)
+
+
+def checked_labels(labels: lg.Tensor, count: int) -> lg.Tensor:
+    return lg.arange(count, device=labels.device)[unwrapped(labels, count)]
 
 
 def is_class(labels: lg.Tensor, count: int) -> lg.Tensor:

@@ -9,8 +9,19 @@ from typing import Any, Self
 import lazygraph as lg
 
 from .. import random
+from ..ir import dtypes
 from ..tensor import shapes
-from .common import PADDINGS, checked_labels, chosen, initial, is_class, like, wide, written
+from .common import (
+    PADDINGS,
+    checked_labels,
+    chosen,
+    initial,
+    is_class,
+    like,
+    unwrapped,
+    wide,
+    written,
+)
 from .module import Module, layer_of
 
 _PADDINGS = {"constant": "constant", **PADDINGS}
@@ -61,11 +72,14 @@ def pad(x: lg.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = N
 
 
 def embedding(indices: Any, weight: lg.Tensor, padding_idx: int | None = None) -> lg.Tensor:
-    """Row `padding_idx` gets no gradient."""
-    rows = weight[indices]
+    """An index that is negative raises IndexError. Row `padding_idx` gets no gradient."""
+    indices = lg.asarray(indices, device=weight.device)
+    if indices.dtype not in dtypes.INTEGERS and indices.size:
+        raise TypeError(f"embedding: expected integer indices, got {indices.dtype}")
+    rows = weight[unwrapped(indices.astype(lg.int64, copy=False), weight.shape[0])]
     if padding_idx is None:
         return rows
-    is_padding = lg.asarray(indices, device=weight.device) == padding_idx % weight.shape[0]
+    is_padding = indices == padding_idx % weight.shape[0]
     return lg.where(is_padding[..., None], lg.stop_gradient(rows), rows)
 
 

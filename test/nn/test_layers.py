@@ -277,6 +277,18 @@ def test_pad_and_one_hot(thorough_device):
         functional.one_hot(-lg.asarray(classes), 3).numpy()
 
 
+def test_an_embedding_refuses_the_indices_that_pytorch_does(device):
+    ours, theirs = nn.Embedding(200, 2), torch.nn.Embedding(200, 2)
+    for wrong in (np.array([0, -1]), np.array([200]), np.array([-100], np.int32)):
+        for layer, make in ((ours, lg.asarray), (theirs, torch.tensor)):
+            with pytest.raises(IndexError):
+                layer(make(wrong)).tolist()
+    with pytest.raises(TypeError, match="integer indices, got bool"):
+        ours(lg.ones(200, lg.bool))
+    assert ours(np.array([127], np.int8)).tolist() == [ours.weight[127].tolist()]
+    assert ours([]).shape == (0, 2)
+
+
 def test_real_labels_are_named_as_the_cause():
     with pytest.raises(ValueError, match=r"expected integer labels .* got float32\[2\]"):
         functional.cross_entropy(lg.ones((2, 4)), lg.zeros(2))
