@@ -5,6 +5,7 @@ or settings disturb the next. Needs the `llm` and `bench` extras, and about 15 G
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,11 @@ PARTS = {
 }
 
 
+def stolen_seconds():
+    """For which a virtual machine's host has run something else, summed over the cores."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {', '.join(PARTS)}")
@@ -45,8 +51,9 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         for name in options.parts:
             print(f"\n### {PARTS[name].title}", flush=True)
-            taken = seconds(run, name, options.folder or temporary)
-            print(f"{name} took {taken:.0f} s", file=sys.stderr)
+            before, taken = stolen_seconds(), seconds(run, name, options.folder or temporary)
+            stolen = (stolen_seconds() - before) / taken / os.cpu_count()
+            print(f"\nThat took {taken:.0f} s. The host withheld {stolen:.0%} of the cores' time.")
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 
