@@ -159,6 +159,13 @@ def test_a_skinny_product_has_work_for_a_whole_gpu(rows, depth, columns, dtype):
     assert most >= device.target.tiles.tasks
 
 
+def test_rows_of_doubles_that_start_anywhere_are_copied_one_by_one():
+    a = small_integers(0, (5, 39), np.float64)
+    x = lg.asarray(a, device=open_device("fragments"))
+    check(x[:, 1:37] @ x[:, 2:38].T, a[:, 1:37], a[:, 2:38].T)
+    check(x[:, :36:2] @ x[:, :18].T, a[:, :36:2], a[:, :18].T)
+
+
 def test_no_depth_gives_zeros(device):
     with lg.configure(poison=True):
         assert_same(lg.ones((2, 0)) @ lg.ones((0, 3)), np.zeros((2, 3), np.float32))

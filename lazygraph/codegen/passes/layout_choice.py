@@ -143,7 +143,7 @@ class Chooser:
         run = widest_run(self.target, minor, itemsize, whole=not has_fragments)
         if has_fragments and isinstance(load := stage.operand, Load):
             # Such a device copies aligned runs in the background, if they are at least a word.
-            while run * itemsize > 4 and not is_aligned_run(load.address, minor, run):
+            while run > max(4 // itemsize, 1) and not is_aligned_run(load.address, minor, run):
                 run //= 2
         extents = {axis: round_up(axis.extent, whole) for axis in stage.axes}
         return coalesced(extents, run, self.threads)
