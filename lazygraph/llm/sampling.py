@@ -1,7 +1,8 @@
 """Choosing a token from logits, on the device.
 
-Top-k and top-p each keep the logits above some threshold. Nothing is sorted: a float's bits order
-as it does, so a threshold is found a hexadecimal digit at a time, each by one pass over the logits.
+Top-k and top-p each keep the logits within some gap of the greatest. Nothing is sorted: a gap's
+bits, its *key*, order as it does. So the last key to keep is found a hexadecimal digit at a time,
+each by one pass over the keys.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +19,7 @@ from lazygraph import lang, random
 
 _WAYS = 16  # values of a digit
 _DIGITS = 8
-_SEARCH_BLOCK = 2048
-_DRAW_BLOCK = 512
+_ROWS, _COLUMNS = 4, 512  # of the logits in one task
 _FRACTIONS = 1 << 24  # as many as float32 tells apart
 _STEP = lg.variable("step", 0, _WAYS**_DIGITS)
 _FRACTION = lg.variable("fraction", 0, _FRACTIONS - 1)
@@ -67,98 +66,121 @@ class Sampler:
         return Draw(self._settings, (_FRACTION.bind(fractions[0]), _FRACTION.bind(fractions[1])))
 
 
+class Weights(NamedTuple):
+    """Probabilities over the greatest, or zero where a filter drops a token."""
+
+    tokens: Any  # [blocks, rows, columns], with zeros after the last
+    blocks: Any  # the sum of each
+
+
+class _Pass(NamedTuple):
+    """Of a search for the least key, up to which the weights add up to a goal."""
+
+    goal: Any
+    low: Any  # the digits that earlier passes found
+    step: Any  # what one counts for in this pass's digit
+    totals: Any  # [blocks, ways]: the weight up to the last key with each value of it
+
+
 def choose(logits: lg.Tensor, draw: Draw | None) -> lg.Tensor:
     """A token of shape `[1]`, for `logits[vocabulary]`. Without a draw it is the likeliest."""
     if draw is None:
         return logits.argmax(keepdims=True)
-    weights = kept_weights(logits, draw.settings)
-    totals = lg.empty(-(-weights.size // _DRAW_BLOCK), device=logits.device)
     token = lg.empty(1, lg.int64, logits.device)
-    block_totals(totals, weights)
-    draw_token(token, totals, weights, *draw.fractions)
+    draw_token(token, kept_weights(logits, draw.settings), *draw.fractions)
     return token
 
 
-def kept_weights(logits: lg.Tensor, settings: lg.Tensor) -> lg.Tensor:
-    """Each token's probability over the greatest, or zero if a filter drops it.
+def kept_weights(logits: lg.Tensor, settings: lg.Tensor) -> Weights:
+    """The filters act in transformers' order: top-k, then top-p of what is left, then min-p.
 
-    The filters act in transformers' order: top-k, then top-p of what is left, then min-p. Tokens
-    that tie are kept or dropped together.
+    Tokens that tie are kept or dropped together.
     """
-    temperature, top_k, top_p, min_p = settings
-    gaps = abs(logits.max() - logits).contiguous()
+    temperature, top_k, top_p, min_p = settings[:, None]
+    padded = lg.pad(logits, (0, -logits.size % (_ROWS * _COLUMNS)), constant_values=-math.inf)
+    gaps = abs(logits.max() - padded).reshape(-1, _ROWS, _COLUMNS).contiguous()
     keys = gaps.view(lg.uint32)
-    last = _threshold(keys, None, top_k, top_k > 0)
-    weights = lg.where(keys <= last, lg.exp(-gaps / temperature), 0).contiguous()
-    last = _threshold(keys, weights, top_p * weights.sum(), top_p < 1)
-    return lg.where((keys <= last) & (weights >= min_p), weights, 0)
+    kept = _kept(lg.exp(-gaps / temperature), keys, _search(keys, None, top_k, top_k > 0))
+    nucleus = _search(keys, kept.tokens, top_p * kept.blocks.sum(), top_p < 1)
+    return _kept(lg.where(kept.tokens >= min_p, kept.tokens, 0), keys, nucleus)
 
 
-def _threshold(
+def _search(
     keys: lg.Tensor, weights: lg.Tensor | None, goal: lg.Tensor, is_wanted: lg.Tensor
-) -> lg.Tensor:
-    """The least key, up to which the weights add up to the goal. Without weights, keys count."""
-    goal = lg.where(is_wanted, goal, math.inf).reshape(1).contiguous()
-    blocks, device = -(-keys.size // _SEARCH_BLOCK), keys.device
-    low = lg.zeros(1, lg.int64, device).contiguous()
-    totals = lg.zeros((blocks, _WAYS), device=device).contiguous()
-    steps = [0, *(_WAYS**digit for digit in reversed(range(_DIGITS))), 0]
-    for before, step in pairwise(steps):
-        known, (low, totals) = (low, totals), (lg.empty_like(low), lg.empty_like(totals))
-        narrow(low, totals, *known, keys, weights, goal, _STEP.bind(before), _STEP.bind(step))
-    return low[0]
+) -> _Pass:
+    """Gives the last pass. Without weights, keys count."""
+    goal = lg.where(is_wanted, goal, math.inf).contiguous()
+    low = lg.zeros(1, lg.int64, keys.device).contiguous()
+    totals = lg.zeros((len(keys), _WAYS), device=keys.device).contiguous()
+    last = _Pass(goal, low, _STEP.bind(0), totals)
+    for digit in reversed(range(_DIGITS)):
+        following = _Pass(goal, lg.empty_like(low), _STEP.bind(_WAYS**digit), lg.empty_like(totals))
+        narrow(following, last, keys, weights)
+        last = following
+    return last
+
+
+def _kept(weights: lg.Tensor, keys: lg.Tensor, last: _Pass) -> Weights:
+    kept = Weights(lg.empty_like(weights), lg.empty(len(keys), device=keys.device))
+    keep(kept, weights, keys, last)
+    return kept
+
+
+def _settled(last: _Pass) -> tuple[lang.Tile, lang.Tile]:
+    """The digit that a pass weighed, and all the digits so far.
+
+    Every task works them out for itself, which saves a kernel and a wait for each digit.
+    """
+    low, goal = last.low[0], last.goal[0]
+    blocks, way = map(lang.span, last.totals.shape)
+    is_short = lang.sum(last.totals[blocks, way], blocks) < goal
+    digit = lang.min(lang.where(is_short, _WAYS - 1, way).astype(lg.int32))
+    return digit, low + digit * last.step
 
 
 @lg.kernel(pure=True)
-def narrow(
-    low: Any,
-    totals: Any,
-    old_low: Any,
-    old_totals: Any,
-    keys: Any,
-    weights: Any,
-    goal: Any,
-    old_step: Any,
-    step: Any,
-) -> None:
-    """Settle the digit that the last pass weighed, and weigh each value of the next.
-
-    Every task does the first part for itself, which saves a kernel and a wait for each digit.
-    """
-    at, way = lang.tile(keys.shape[0], _SEARCH_BLOCK), lang.span(_WAYS)
-    others, earlier = lang.span(totals.shape[0]), lang.span(_WAYS - 1)
-    digit = lang.sum(lang.sum(old_totals[others, earlier], others) < goal[0], earlier)
-    start, block = old_low[0] + digit * old_step, at.start // _SEARCH_BLOCK
+def narrow(this: _Pass, last: _Pass, keys: Any, weights: Any) -> None:
+    """Weigh each value of the next digit."""
+    block, way = lang.task(len(keys)), lang.span(_WAYS)
+    is_wanted, (digit, low) = last.goal[0] < math.inf, _settled(last)
     with lang.when(block == 0):
-        low[0] = start
-    own = old_totals[block, way]
-    below, within = (lang.max(lang.where(way < digit + more, own, 0), way) for more in (0, 1))
+        this.low[0] = low
+    own = last.totals[block, way]
+    below, within = (lang.max(lang.where(way < digit + more, own, 0)) for more in (0, 1))
     total = lang.carry(within, way)
     # After a few digits, most blocks have no weight in the range that is left.
-    with lang.when((goal[0] < math.inf) & (step > 0) & ((old_step == 0) | (below < within))):
-        probes = (start + (way + 1) * step - 1).astype(lg.uint32)
-        weight = 1.0 if weights is None else weights[at]
-        total.set(lang.sum(lang.where(keys[at] <= probes, weight, 0.0), at))
-    totals[block, way] = total
+    with lang.when(is_wanted & ((last.step == 0) | (below < within))):
+        at = lang.span(_ROWS), lang.span(_COLUMNS)
+        probes = (low + (way + 1) * this.step - 1).astype(lg.uint32)
+        weight = 1.0 if weights is None else weights[block, *at]
+        # With the ways as the outer axis, a GPU's warps share out the rows, and load each key once.
+        total.set(lang.sum(lang.where(probes < keys[block, *at], 0, weight), *at))
+    this.totals[block, way] = total
 
 
 @lg.kernel(pure=True)
-def block_totals(totals: Any, weights: Any) -> None:
-    at = lang.tile(weights.shape[0], _DRAW_BLOCK)
-    totals[at.start // _DRAW_BLOCK] = lang.sum(weights[at], at)
+def keep(kept: Weights, weights: Any, keys: Any, last: _Pass) -> None:
+    block, at = lang.task(len(keys)), (lang.span(_ROWS), lang.span(_COLUMNS))
+    _, key = _settled(last)
+    shares = lang.where(keys[block, *at] <= key.astype(lg.uint32), weights[block, *at], 0)
+    kept.tokens[block, *at], kept.blocks[block] = shares, lang.sum(shares)
 
 
 @lg.kernel(pure=True)
-def draw_token(token: Any, totals: Any, weights: Any, outer: Any, inner: Any) -> None:
+def draw_token(token: Any, weights: Weights, outer: Any, inner: Any) -> None:
     """First a block of tokens by its total, and then one of them."""
 
-    def drawn(shares: lang.Tile, axis: lang.Index, fraction: Any) -> lang.Tile:
+    def drawn(shares: lang.Tile, place: lang.Index, count: int, fraction: Any) -> lang.Tile:
         # The last that starts at or before the mark. However sums round, its share is not zero.
-        mark = lang.sum(shares, axis) * (fraction.astype(lg.float32) / _FRACTIONS)
-        is_reached = (shares > 0) & (lang.take(lang.cumsum(shares, axis), axis, axis - 1) <= mark)
-        return lang.max(lang.where(is_reached, axis, 0), axis)
+        total, found = lang.sum(shares), lang.carry(0, dtype=lg.int32)
+        mark = total * (fraction.astype(lg.float32) / _FRACTIONS)
+        for bit in lang.range((count - 1).bit_length() - 1, -1, -1):
+            probe = found + (1 << bit.astype(lg.int32))
+            start = lang.sum(lang.where(place.astype(lg.int32) < probe, shares, 0))
+            found.set(lang.where((start <= mark) & (start < total), probe, found))
+        return found
 
-    blocks, within = lang.span(totals.shape[0]), lang.span(_DRAW_BLOCK)
-    first = drawn(totals[blocks], blocks, outer) * _DRAW_BLOCK
-    shares = weights.load(first + within, mask=first + within < weights.shape[0])
-    token[0] = first + drawn(shares, within, inner)
+    blocks, rows, columns = map(lang.span, weights.tokens.shape)
+    block = drawn(weights.blocks[blocks], blocks, len(weights.blocks), outer)
+    shares, size = weights.tokens[block, rows, columns], _ROWS * _COLUMNS
+    token[0] = block * size + drawn(shares, rows * _COLUMNS + columns, size, inner)

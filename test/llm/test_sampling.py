@@ -51,9 +51,9 @@ def test_filters_keep_what_a_sort_would():
             (0.8, 200, 0.9, 0.1),
             (1.5, 20, 0.8, 0),
         ]:
-            found = kept(lg.asarray(logits), lg.asarray(settings, lg.float32)).numpy()
-            wanted = oracle(logits, *settings)
-            np.testing.assert_allclose(found, wanted, 2e-5, 1e-37, err_msg=str(settings))
+            found = kept(lg.asarray(logits), lg.asarray(settings, lg.float32)).tokens.numpy()
+            wanted = np.pad(oracle(logits, *settings), (0, found.size - SIZE))
+            np.testing.assert_allclose(found.ravel(), wanted, 2e-5, 1e-37, err_msg=str(settings))
     assert kept.captures == 1
 
 
@@ -65,7 +65,7 @@ def drawn(logits, count, chooser, **options):
 
 def test_draws_follow_the_kept_probabilities():
     logits, chooser = np.full(SIZE, -1, np.float32), lg.jit(choose)
-    likely = [0, 1, 511, 512, 3000, SIZE - 1]  # at the edges of blocks
+    likely = [0, 1, 2047, 2048, 3000, SIZE - 1]  # at the edges of blocks
     logits[likely] = [0.5, 1, 0, 1.5, 0.2, 0.9]
     tokens = drawn(logits, 1000, chooser, temperature=0.8, top_k=6)
     weights = oracle(logits, 0.8, 6, 1, 0)[likely]
@@ -74,6 +74,6 @@ def test_draws_follow_the_kept_probabilities():
     assert ((counts - expected) ** 2 / expected).sum() < 20.5  # chi-squared's 99.9%, for 5 degrees
 
     for extreme in ({"temperature": 1e-60}, {"temperature": 1e60, "top_k": 1}):
-        assert set(drawn(logits, 5, chooser, **extreme)) == {512}
+        assert set(drawn(logits, 5, chooser, **extreme)) == {2048}
     assert 0 <= drawn(logits * np.nan, 1, chooser, temperature=1.0, top_p=0.5)[0] < SIZE
     assert chooser.captures == 1
