@@ -6,10 +6,10 @@ python benchmarks/gpu_models.py [--device D] [bf16] [q8_0] [q4_k_m]
 import argparse
 import re
 import statistics
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
-from measuring import heading, rounded, row, seconds
+from measuring import heading, rounded, row
 
 import lazygraph as lg
 from lazygraph.ir.quantization import FORMATS
@@ -52,22 +52,13 @@ def load(mix, device, **changes):
     return Model(decoder, None, set(), 4096, exact=False)
 
 
-def rates(model, length):
+def rates(model, length, **sampling):
     """Tokens a second for a prompt of this length, and for those after it."""
     prompt = np.random.default_rng(0).integers(model.vocabulary, size=length).tolist()
-    times = [bench.time_generation(model, prompt, DECODED, None) for _ in range(REPEATS + 1)]
+    run = partial(bench.time_generation, model, prompt, DECODED, None, **sampling)
+    times = [run() for _ in range(REPEATS + 1)]
     prefill, decode = map(statistics.median, zip(*times[1:]))
     return length / prefill, DECODED / decode
-
-
-def sampled_rate(model):
-    """Tokens a second from an empty state, with a temperature, top-k and top-p."""
-
-    def generate():
-        model.reset()
-        list(model.generate([1], DECODED, 0.8, ignore_eos=True, top_k=40, top_p=0.9, seed=0))
-
-    return DECODED / statistics.median([seconds(generate) for _ in range(REPEATS + 1)][1:])
 
 
 def main():
@@ -81,7 +72,8 @@ def main():
     for mix in options.formats:
         model = load(mix, options.device)
         (_, decode), (prefill, late) = rates(model, 1), rates(model, PROMPT)
-        row(mix.upper(), *map(rounded, (decode, sampled_rate(model), prefill, late)))
+        _, sampled = rates(model, 1, temperature=0.8, top_k=40, top_p=0.9, seed=0)
+        row(mix.upper(), *map(rounded, (decode, sampled, prefill, late)))
 
 
 if __name__ == "__main__":

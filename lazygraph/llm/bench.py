@@ -94,12 +94,12 @@ def _seconds(action: Callable[[], Any]) -> float:
 
 
 def time_generation(
-    model: Model, prompt: list[int], count: int, chunk_size: int | None
+    model: Model, prompt: list[int], count: int, chunk_size: int | None, **sampling: Any
 ) -> tuple[float, float]:
     """Seconds from an empty state to the first token, and from there through `count` more."""
     model.reset()
     model.device.synchronize()
-    tokens = model.generate(prompt, count + 1, chunk_size=chunk_size, ignore_eos=True)
+    tokens = model.generate(prompt, count + 1, chunk_size=chunk_size, ignore_eos=True, **sampling)
     return _seconds(lambda: next(tokens)), _seconds(lambda: list(tokens))
 
 
