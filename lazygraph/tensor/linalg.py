@@ -12,6 +12,7 @@ from ..ir.integers import ceil_div, greatest, round_up
 from ..ir.quantization import BLOCK, Encoding, Format
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
+from ..lang.target import ProductTile
 from . import creation, elementwise, manipulation, reductions, shapes
 from .core.evaluate import lock
 from .custom import custom_gradient
@@ -78,6 +79,18 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
         return Tensor._computed(Op.MATMUL, src, None, shape, dtype, left.device)
 
 
+def _is_narrowed_instead(left: Tensor, right: Tensor, whole: ProductTile) -> bool:
+    """A GPU also gets more tasks from narrower tiles, which saves the kernel that adds up parts."""
+    (rows, columns, depth), target = whole, left.device.target
+    step = right._view.strides[-2] if rows == 1 else left._view.strides[-1] if columns == 1 else 1
+    if step != 1:  # a vector goes down a whole band of the matrix, which is never narrowed
+        return depth < 8 * _SHALLOWEST
+    if min(rows, columns) > target.byte_rows and left.dtype not in dtypes.HALVES:
+        return depth < 16 * _SHALLOWEST  # bound by arithmetic, at which narrow tiles are slow
+    most_tasks = ceil_div(rows, FRAGMENT) * ceil_div(columns, FRAGMENT)
+    return depth < _DEEP or most_tasks >= target.tiles.tasks
+
+
 def _part_depth(left: Tensor, right: Tensor) -> int:
     """That of the parts to sum a product in, if its result alone makes too few tasks. Else 0."""
     depth, target = left._view.shape[-1], left.device.target
@@ -87,13 +100,7 @@ def _part_depth(left: Tensor, right: Tensor) -> int:
     if target.threads == 1:
         is_small = max(rows, columns) <= 2 * tile.columns and not right._packing
         return depth // _PARTS if is_small and depth >= _DEEP else 0
-
-    # A GPU's tiles can be narrowed instead. That saves a kernel, if there is little arithmetic.
-    is_light = min(rows, columns) <= target.byte_rows or left.dtype in dtypes.HALVES
-    is_wide = ceil_div(rows, FRAGMENT) * ceil_div(columns, FRAGMENT) >= target.tiles.tasks
-    step = right._view.strides[-2] if rows == 1 else left._view.strides[-1] if columns == 1 else 1
-    can_narrow = step == 1  # a vector's product with columns takes a whole band of them
-    if depth < 8 * _SHALLOWEST or (is_light and can_narrow and (is_wide or depth < _DEEP)):
+    if _is_narrowed_instead(left, right, ProductTile(rows, columns, depth)):
         return 0
     tasks = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     parts = max(_ROUNDS * target.tiles.tasks // max(tasks, 1), 1)
