@@ -106,9 +106,8 @@ class Pool:
             self._grow_scratch(scratch)
         self._keep_workers_away()
         words, errors = table.tobytes(), np.zeros(rows, np.int32)
-        run = Unfinished(
-            partial(self._finish, self._address), errors, (needs, words, self._scratch)
-        )
+        needs = needs, words, self._scratch
+        run = Unfinished(partial(self._finish, self._address), errors, needs)
         arguments = self._address, words, rows, errors.ctypes.data, UNFINISHED
         finish()  # only now, since the workers idle from the end of that run to the start of this
         self._run(*arguments)
