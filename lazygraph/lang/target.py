@@ -60,7 +60,7 @@ class Tiles:
     delta_step_columns: int = 0  # if more, for one token: whole rows of the state make one stream
     matmul_bytes: ProductTile = ProductTile(0, 0, 0)  # of a quantised weight, if it has panels
     matmul_wide: ProductTile | None = None  # for a large right operand that lies in rows
-    deeper: int = 1  # times, at most, that a group's product tile gets for being narrowed
+    deeper: int = 1  # a group's product tile may be so many times as deep, if it is narrow
     attention_single: AttentionTile | None = None  # in float32, for heads of up to 128
     attention_wide: AttentionTile | None = None  # in halves, for heads of 129 to 256
     attention_narrow: AttentionTile | None = None  # for wider heads still, or few queries

@@ -95,7 +95,7 @@ class Layouts:
                 return False
             wanted = wanted | {root.depth: fragment_columns(root.depth.extent, Digit())}
         for take in self.taken.get(tile, ()) if isinstance(tile, Value) else ():
-            if take.twin in wanted:
+            if take.twin in wanted:  # then that axis of the sweep goes along the tile
                 if take.along in wanted:
                     return False
                 wanted = wanted | {take.along: wanted[take.twin]}
