@@ -1,7 +1,9 @@
-"""What lowering decides, as seen in a kernel's source. Nothing here is built or run."""
+"""What lowering decides, as seen in a kernel's source."""
 
 import re
 
+import numpy as np
+import pytest
 from oracle import open_device
 
 import lazygraph as lg
@@ -50,3 +52,19 @@ def test_an_operand_with_odd_rows_is_still_copied_ahead():
         return re.search(r"scratch\[(\d+)\]", lg.plan(a @ a.T).kernels[-1].source)[1]
 
     assert local_memory(777) == local_memory(776)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.swapaxes(0, 1).reshape(20, -1),
+        lambda x: x.T.ravel(),
+        lambda x: x.repeat(2, 1).repeat(2, 2),
+        lambda x: x.reshape(6, 4, 5, 2, 20).transpose(1, 3, 0, 2, 4).reshape(8, -1),
+    ],
+)
+def test_a_reshape_that_moves_data_gathers_nothing(move):
+    x = np.arange(4800, dtype=np.float32).reshape(6, 20, 40)
+    moved = move(lg.asarray(x, device="cpu")) + 1
+    assert not any("masked.gather" in kernel.source for kernel in lg.plan(moved).kernels)
+    np.testing.assert_array_equal(moved.numpy(), move(x) + 1)

@@ -100,6 +100,13 @@ class Formula:
     alignments: tuple[int, ...]  # of each parameter
     encoding: Encoding | None = None  # that the result is rounded to, along the last dimension
 
+    def indices(self) -> list[Int]:
+        return [self.address, *(index for term in self.terms for index in term.indices())]
+
+    def map(self, function: Callable[[Int], Int]) -> Formula:
+        terms = tuple(term.map(function) for term in self.terms)
+        return replace(self, terms=terms, address=function(self.address))
+
     @cached_property
     def folds(self) -> dict[int, Fold]:
         return {number: term for number, term in enumerate(self.terms) if isinstance(term, Fold)}

@@ -28,7 +28,7 @@ from ...lang.values import Carry, Index, Tile
 from .decoding import Decoder, Operand
 from .division import Blocks
 from .formula import Choose, Compute, Count, Decode, Fold, Formula, Literal, Lookup, Read
-from .merging import merge_dimensions
+from .merging import merge_dimensions, split_dimensions
 from .rounding import byte_dot, store_rounded
 from .schedules import divide
 from .unrolling import unroll_short_folds
@@ -37,9 +37,11 @@ from .unrolling import unroll_short_folds
 @lru_cache(maxsize=1024)
 def tile_program(formula: Formula, target: Target) -> Program:
     if target.threads == 1:
-        formula = unroll_short_folds(formula)
+        formula = split_dimensions(merge_dimensions(unroll_short_folds(formula)), target.panel)
+    else:
+        formula = merge_dimensions(formula)
     with building(formula.name, target) as builder:
-        _Tiler(merge_dimensions(formula), builder).run()
+        _Tiler(formula, builder).run()
         return builder.finish()
 
 
