@@ -19,6 +19,7 @@ from .custom import custom_gradient
 from .tensor import Tensor
 
 _DEEP, _PARTS = 8192, 16  # from this depth, a product with a small result is summed in parts
+_SYMMETRIC = 256, 1024  # the rows and depth from which mirroring costs less than multiplying
 _ROUNDS, _SHALLOWEST = 3, 128  # on a GPU: tasks for each multiprocessor, and the depth of a part
 _ALIGNED = 8  # parts start at multiples of this, so that they are loaded in whole vectors
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
@@ -118,6 +119,24 @@ def _in_parts(left: Tensor, right: Tensor, part: int) -> Tensor:
     return total if whole == depth else total + _product(left[..., whole:], right[..., whole:, :])
 
 
+def _is_symmetric(left: Tensor, right: Tensor) -> bool:
+    """Whether this is a matrix times its own transpose, and large enough to gain by that."""
+    sizes = zip(left._view.shape[-2:], _SYMMETRIC)
+    is_large = all(isinstance(size, int) and size >= least for size, least in sizes)
+    with lock:
+        return is_large and left.device.target.threads == 1 and left._value() is right.mT._value()
+
+
+def _symmetric(x: Tensor) -> Tensor:
+    """`x @ x.mT`, from three of its quarters."""
+    panel = x.device.target.panel
+    half = round(x.shape[-2] / (2 * panel)) * panel
+    top, bottom = x[..., :half, :], x[..., half:, :]
+    corner = _product(top, bottom.mT)
+    bands = [_product(top, top.mT), corner], [corner.mT, _product(bottom, bottom.mT)]
+    return manipulation.concat([manipulation.concat(band, axis=-1) for band in bands], axis=-2)
+
+
 def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
     """NumPy's matmul. With a `precision`, the operands are first rounded to that type.
 
@@ -147,6 +166,8 @@ def matmul(x1: Any, x2: Any, /, *, precision: Any = None) -> Tensor:
         result = creation.zeros(_shape(left, right), dtype, device)
     elif not weights and (part := _part_depth(left, right)):
         result = _in_parts(left, right, part)
+    elif _is_symmetric(left, right):
+        result = _symmetric(left)
     else:
         result = _product(left, right)
     return result.astype(dtype, copy=False).squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
