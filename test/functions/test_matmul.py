@@ -57,6 +57,22 @@ def test_the_last_columns_and_rows_take_smaller_blocks(where, depth, columns):
     assert_same(got, np.maximum(a @ b + bias, 0))
 
 
+def test_a_matrix_times_its_own_transpose_is_mirrored():
+    x = small_integers(0, (1030, 270))
+    x[5, 3], x[700, 200] = np.nan, np.inf
+    y = lg.asarray(x, device="cpu")
+    with np.errstate(invalid="ignore"):
+        assert_same(y.T @ y, np.einsum("ki,kj->ij", x, x))
+        assert_same(y.T @ y[::-1], np.einsum("ki,kj->ij", x, x[::-1]))
+
+
+@pytest.mark.parametrize("depth", [9, 1100])
+def test_a_transposed_product_meets_a_matrix_that_is_not(depth):
+    shapes = (96, depth), (depth, 70), (70, 96)
+    a, b, c = (small_integers(seed, shape) for seed, shape in enumerate(shapes))
+    assert_same((lg.asarray(a, device="cpu") @ b).T + c, (a @ b).T + c)
+
+
 @pytest.mark.parametrize("dtype", [lg.bool, lg.int8, lg.uint64, lg.float16, lg.float64], ids=str)
 def test_types(device, dtype):
     a, b = (small_integers(0, (9, 5), int) * 9).astype(dtype), small_integers(1, (5, 20), dtype)

@@ -45,8 +45,9 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
         if stride(formula.address, across) == 1 and any(turns):
             sides = {across: WARP, along: WARP}
             if target.threads == 1:  # long reads matter most, but short rows are written whole
-                is_short = greatest(dict(formula.domain)[across]) <= 2 * _SIDE
-                sides = {across: 2 * _SIDE if is_short else _SIDE, along: 4 * _SIDE}
+                width, height = (greatest(dict(formula.domain)[v]) for v in (across, along))
+                is_short = width <= 4 * _SIDE and height <= 2 * _SIDE
+                sides = {across: 4 * _SIDE if is_short else _SIDE, along: 4 * _SIDE}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 

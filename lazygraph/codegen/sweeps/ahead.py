@@ -76,33 +76,34 @@ class Ahead:
         """`blocks` of rows share each run of columns."""
         self.sweeper, self.dot, self.blocks = sweeper, dot, integers.greatest(blocks)
         loops = sweeper.layouts.sweeps[dot].loops
-        self.later = sweeper.next_task
+        later = sweeper.next_task
         if loops:
-            self.later = {loops[-1].counter: loops[-1].counter.expr + 1}
-        self.left: Load | None = None
-        self.right: Load | None = None
-        self.result = _turned_result(sweeper, dot)
-        if not isinstance(dot.right, Stage):
-            return
-        left = None if dot.left in sweeper.homes else _matrix(dot.left)
-        right = _matrix(dot.right)
-        if left and integers.stride(left.address, dot.depth) == 1:
-            self.left = left
-        if right and volume(right.axes) * right.dtype.itemsize <= _MOST_BYTES:
-            moves = not self.later.keys().isdisjoint(integers.leaves(at_start(right.address)))
-            self.right = right if moves else None
+            later = {loops[-1].counter: loops[-1].counter.expr + 1}
+        self.left: Load | None = None  # if it is fetched a block of rows at a time
+        self.tiles: dict[Load | Store, Point] = {}  # that are fetched whole, each with its trip
+        if isinstance(dot.right, Stage):
+            left = None if dot.left in sweeper.homes else _matrix(dot.left)
+            if left and integers.stride(left.address, dot.depth) == 1:
+                self.left, left = left, None
+            # Two tiles of one matrix, as in `x.T @ x`, have mostly the same lines.
+            operands = {load.parameter: load for load in (left, _matrix(dot.right)) if load}
+            for load in operands.values():
+                moves = not later.keys().isdisjoint(integers.leaves(at_start(load.address)))
+                if moves and volume(load.axes) * load.dtype.itemsize <= _MOST_BYTES:
+                    self.tiles[load] = Point(trips=later)
+        if result := _turned_result(sweeper, dot):
+            self.tiles[result] = Point()
 
     def at_step(self, column: Point, block: Int, height: int, step: Int) -> None:
-        """Ask for the next block's rows, the next right operand, and the result's lines."""
+        """Ask for the next block's rows, the next operands, and the result's lines."""
         columns, depth = self.dot.axes[1], self.dot.depth.extent
         if self.left:
             self._fetch(self.left, Point(), (block + 1) * height, step * height, height)
         steps = ceil_div(columns.extent, column.width) * self.blocks * depth
         done = (column.at[columns].offset // column.width * self.blocks + block) * depth + step
-        for tile, point in ((self.right, Point(trips=self.later)), (self.result, Point())):
-            if tile:
-                share = ceil_div(volume(tile.axes), steps)
-                self._fetch(tile, point, 0, done * share, share)
+        for tile, point in self.tiles.items():
+            share = ceil_div(volume(tile.axes), steps)
+            self._fetch(tile, point, 0, done * share, share)
 
     def _fetch(self, access: Load | Store, point: Point, row: Int, start: Int, count: int) -> None:
         """So many elements of a matrix, counting in memory's order from the start of a row."""

@@ -160,12 +160,13 @@ class Sweeper(Indexer):
 
     # Tiles
 
-    def value(self, value: Value, point: Point) -> Register:
+    def value(self, value: Value | Cell, point: Point) -> Register:
         """An element of a tile: read from its home if it is kept, and else computed here."""
         if value not in point.known:
-            kept = value in self.homes
-            result = self.read(value, point) if kept else self.compute(value, point)
-            point.known[value] = result
+            if isinstance(value, Cell) or value in self.homes:
+                point.known[value] = self.read(value, point)
+            else:
+                point.known[value] = self.compute(value, point)
         return point.known[value]
 
     def read(self, tile: Value | Cell, point: Point) -> Register:
@@ -190,7 +191,7 @@ class Sweeper(Indexer):
                     self.prefetch(value, point, ahead, is_soon=ahead <= 8 * DISTANCE)
                 return self.load(self.global_access(value, point), value.dtype)
             case Current():
-                return self.read(value.cell, point)
+                return point.known.get(value.cell) or self.read(value.cell, point)  # if turned
             case Translate():
                 return self.emitter.translate(self.value(value.word, point), value.table)
             case Quads():

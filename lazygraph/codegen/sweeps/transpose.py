@@ -18,13 +18,13 @@ from .points import Coordinate, Point
 from .sweeper import Sweeper
 
 _STRIP = 16  # squares at most, which stay in the first cache
-_BANDS = 5  # of squares, by which turned reads are fetched ahead; the others have longer runs
+_AHEAD = 5120  # elements, by which turned reads are fetched; half serves what runs across
 
 
 class Turn(NamedTuple):
     """Some of a sweep's sources are contiguous along one axis, and its target along another."""
 
-    parts: list[Value]  # that are transposed: the whole value, or else some of its sources
+    parts: list[Value | Cell]  # that are transposed: the whole value, or else some of its sources
     read: Axis
     written: Axis
 
@@ -58,9 +58,8 @@ def find_turn(sweeper: Sweeper, root: Stage | Store) -> Turn | None:
         sources = (*sweep.kept, *sweep.loads)
         moved = [source for source in sources if written in source.axes and len(source.axes) > 1]
         across = [s for s in moved if runs_along(s, read) and not runs_along(s, written)]
-        parts = [source for source in across if isinstance(source, Load)]
-        turn = Turn([_value(root)] if len(across) == len(moved) else [*parts], read, written)
-        if across and turn.parts and all(part.dtype != bool_ for part in turn.parts):
+        turn = Turn([_value(root)] if len(across) == len(moved) else across, read, written)
+        if across and all(part.dtype != bool_ for part in turn.parts):
             return turn
     return None
 
@@ -79,17 +78,18 @@ def lower_turn(
     stores = [] if is_fetched else [root]
     accesses = foreseeable([*sweep.loads, *stores]) if isinstance(root, Store) else []
 
-    def line(part: Value, square: Int, number: Int) -> Access:
+    def line(part: Value | Cell, square: Int, number: Int) -> Access:
         """A vector of the buffer that holds a part's strip."""
         point = Point().moved(read, 0, run=side)
         address = (square * side + number) * side + point.lane.expr
         return sweeper.access(buffers[part], part.dtype, address, point)
 
-    def fetch(point: Point, axis: Axis, bands: int) -> None:
+    def fetch(point: Point, axis: Axis) -> None:
         """The lines of a later band, of this task or the next, that run along an axis.
 
         A whole task's would evict each other from the caches, if rows are a power of two apart.
         """
+        bands = ceil_div(_AHEAD if axis is read else _AHEAD // 2, side * written.extent)
         count = ceil_div(read.extent, side)
         tasks, there = (band + bands) // count, (band + bands) % count
         at = Coordinate(point.at[read].offset + (there - band) * side)
@@ -99,10 +99,10 @@ def lower_turn(
             if is_contiguous(access.address, axis, side):
                 sweeper.prefetch(access, later, is_soon=False)
 
-    def read_square(part: Value, square: Int, corner: Point) -> list[Register]:
+    def read_square(part: Value | Cell, square: Int, corner: Point) -> list[Register]:
         def row(number: Int) -> Register:
             point = corner.moved(written, corner.at[written].offset + number)
-            fetch(point, read, _BANDS)
+            fetch(point, read)
             return sweeper.emitter.splat(sweeper.value(part, point), side)
 
         if isinstance(part, Load):
@@ -130,7 +130,7 @@ def lower_turn(
         with sweeper.loop(side) as n, sweeper.loop(squares) as square:
             point = outer.moved(read, band * side + n)
             point = point.moved(written, (column * strip + square) * side, run=side)
-            fetch(point, written, _BANDS // 2)
+            fetch(point, written)
             point.known |= {part: sweeper.load(line(part, square, n), part.dtype) for part in parts}
             sweeper.store(target(point), sweeper.value(_value(root), point))
 
