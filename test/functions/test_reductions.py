@@ -51,9 +51,9 @@ def test_a_few_channels_are_folded_for_many_pixels_at_once(where):
 
 
 @pytest.mark.parametrize("where", ["cpu", "avx2"])
-@pytest.mark.parametrize("length", [9, 70])
-def test_results_that_lie_across_what_is_folded(where, length):
-    x = small_integers(0, (length, 133, 21))
+@pytest.mark.parametrize("shape", [(9, 133, 21), (70, 133, 21), (64, 256, 128)])
+def test_results_that_lie_across_what_is_folded(where, shape):
+    x = small_integers(0, shape)
     assert_same(lg.asarray(x, device=open_device(where)).mT.sum(0), x.mT.sum(0))
 
 

@@ -44,10 +44,10 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
             sides = {across: WARP, along: WARP}
-            if target.threads == 1:  # long reads matter most, but short rows are written whole
+            if target.threads == 1:  # long reads matter most, but a small matrix is taken whole
                 width, height = (greatest(dict(formula.domain)[v]) for v in (across, along))
-                is_short = width <= 4 * _SIDE and height <= 2 * _SIDE
-                sides = {across: 4 * _SIDE if is_short else _SIDE, along: 4 * _SIDE}
+                is_small = width <= 4 * _SIDE and width * height <= 4 * _SIDE**2
+                sides = {across: 4 * _SIDE if is_small else _SIDE, along: 4 * _SIDE}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 

@@ -97,15 +97,15 @@ class Sweeper(Indexer):
         """
         point = point or Point()
         alone = self.layouts.threads == 1
-        unroll = held(nest or layout) <= _UNROLL
+        is_held = not alone and held(nest or layout) <= _UNROLL
         with ExitStack() as loops:
             for axis, spread in layout.items():
                 runs = ceil_div(self.valid_count(axis, point), spread.run)
                 is_one_vector = spread.repeats == 1 < spread.run  # which its mask can cut short
                 count = runs if alone and not is_one_vector else spread.repeats
-                if alone:  # in a loop, a short row's vectors would all pay for the last one's mask
-                    is_short = spread.coverage < 2 * self.target.panel and isinstance(count, int)
-                    unroll = is_short and spread.run > 1
+                # In a loop, a short row's vectors would all pay for the last one's mask.
+                is_short = spread.run > 1 and spread.coverage < 2 * self.target.panel
+                unroll = is_held or (alone and is_short and isinstance(count, int))
                 repeat = loops.enter_context(self.loop(count, unroll))
                 point = self.step(point, axis, spread, repeat, valid=alone and spread.run == 1)
             yield point
