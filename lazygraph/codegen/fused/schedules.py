@@ -16,7 +16,9 @@ from .contraction import contraction
 from .division import FOLD, Block, Blocks, Division, count_tasks, spend
 from .formula import Domain, Fold, Formula, Read
 
-_SIDE = 64  # the shorter one of a tile that a lone thread transposes
+# The length of a row, in a tile that a lone thread transposes. Three lines are quicker than four.
+_READ, _WRITTEN = 256, 48
+_WHOLE = 1 << 14  # elements of such a tile, if it has whole rows of the result
 _SHALLOW = 64  # a fold of no more, as over a window, has its results transposed as a map's are
 
 
@@ -44,10 +46,10 @@ def _squares(formula: Formula, target: Target) -> Blocks | None:
         turns = (stride(at, along) == 1 and stride(at, across) not in (0, 1) for at in reads)
         if stride(formula.address, across) == 1 and any(turns):
             sides = {across: WARP, along: WARP}
-            if target.threads == 1:  # long reads matter most, but a small matrix is taken whole
+            if target.threads == 1:  # long reads matter most, but short rows are written whole
                 width, height = (greatest(dict(formula.domain)[v]) for v in (across, along))
-                is_small = width <= 4 * _SIDE and width * height <= 4 * _SIDE**2
-                sides = {across: 4 * _SIDE if is_small else _SIDE, along: 4 * _SIDE}
+                is_short = width <= _READ and width * min(height, _READ) <= _WHOLE
+                sides = {across: _READ if is_short else _WRITTEN, along: _READ}
             return [Block(v, size, sides.get(v, 1)) for v, size in formula.domain]
     return None
 

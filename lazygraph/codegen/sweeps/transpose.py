@@ -18,7 +18,7 @@ from .points import Coordinate, Point
 from .sweeper import Sweeper
 
 _STRIP = 16  # squares at most, which stay in the first cache
-_AHEAD = 5120  # elements, by which turned reads are fetched; half serves what runs across
+_AHEAD = 4096  # elements, by which turned reads are fetched; for the rest, one band is enough
 
 
 class Turn(NamedTuple):
@@ -89,7 +89,7 @@ def lower_turn(
 
         A whole task's would evict each other from the caches, if rows are a power of two apart.
         """
-        bands = ceil_div(_AHEAD if axis is read else _AHEAD // 2, side * written.extent)
+        bands = ceil_div(_AHEAD, side * written.extent) if axis is read else 1
         count = ceil_div(read.extent, side)
         tasks, there = (band + bands) // count, (band + bands) % count
         at = Coordinate(point.at[read].offset + (there - band) * side)
