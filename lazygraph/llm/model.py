@@ -153,11 +153,8 @@ class Model:
         return until(self.tokenizer.stream(self.generate(tokens, **options)), stop)
 
     @cached_property
-    def _tokens_in_step(self) -> float:
-        """How many tokens of a reply come before the device starts to run a step ahead.
-
-        A reply that stops wastes that step, so a CPU first loses as much time by waiting.
-        """
+    def _tokens_before_running_ahead(self) -> float:
+        """A reply that stops wastes the step ahead, so a CPU first loses as much by waiting."""
         nbytes = sum(weight.nbytes for weight in self.decoder.parameters())
         return 0 if self.device.is_asynchronous else nbytes // _HOST_BYTES
 
@@ -165,7 +162,7 @@ class Model:
         """Extend `ids` to a length of `end`."""
         while len(ids) < end:
             token, ahead = self._after_prompt(ids, sampler, size), None
-            ahead_from = len(ids) + self._tokens_in_step
+            ahead_from = len(ids) + self._tokens_before_running_ahead
             while True:
                 ids.append(token.item())
                 version = self._history.version

@@ -34,7 +34,7 @@ class ParallelModel(Model):
         return ids
 
     @cached_property
-    def _tokens_in_step(self) -> float:
+    def _tokens_before_running_ahead(self) -> float:
         """A CPU's collectives call into Python, so its steps are never left running."""
         return 0 if self.device.is_asynchronous else math.inf
 

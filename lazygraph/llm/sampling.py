@@ -97,8 +97,9 @@ def kept_weights(logits: lg.Tensor, settings: lg.Tensor) -> Weights:
     Tokens that tie are kept or dropped together.
     """
     temperature, top_k, top_p, min_p = settings[:, None]
-    padded = lg.pad(logits, (0, -logits.size % (_ROWS * _COLUMNS)), constant_values=-math.inf)
-    gaps = abs(logits.max() - padded).reshape(-1, _ROWS, _COLUMNS).contiguous()
+    peak, padding = logits.max(), (0, -logits.size % (_ROWS * _COLUMNS))
+    gaps = lg.where(logits == peak, 0, abs(peak - logits))  # even if the peak is infinite
+    gaps = lg.pad(gaps, padding, constant_values=math.inf).reshape(-1, _ROWS, _COLUMNS).contiguous()
     keys = gaps.view(lg.uint32)
     kept = _kept(lg.exp(-gaps / temperature), keys, _search(keys, None, top_k, top_k > 0))
     nucleus = _search(keys, kept.tokens, top_p * kept.blocks.sum(), top_p < 1)

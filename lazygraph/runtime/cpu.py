@@ -20,11 +20,12 @@ from ..ir.integers import round_up
 from ..lang.program import Native, Program
 from ..schedule.freelist import FreeList
 from ..settings import settings
-from . import faults, quotas
+from . import quotas
 from .cache import COMPILER, on_disk
 from .device import Buffer, Device, Kernel, Slab
 from .native import load_native
 from .pool import finish, pool
+from .status import Written
 from .table import Check, Failures, rows
 
 _SLAB_BYTES = 256 << 20
@@ -75,7 +76,7 @@ class CPU(Device):
         self.download(buffer, offset, data.nbytes).view(data.dtype).reshape(data.shape)[...] = data
 
     def download(self, buffer: Buffer, offset: int, nbytes: int) -> np.ndarray:
-        faults.wait_for_writer(buffer)
+        finish(buffer.status)
         return buffer.slab.memory[buffer.offset + offset :][:nbytes]
 
     def run(
@@ -86,16 +87,20 @@ class CPU(Device):
         return [] if errors is None else errors.nonzero()[0].tolist()
 
     def start(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
+        self,
+        kernels: Sequence[Kernel],
+        table: np.ndarray,
+        checks: Sequence[Check],
+        written: Written,
     ) -> Failures:
         needs = kernels, [slab.memory for slab in self.slabs]
-        return pool(settings.threads).start(table, len(kernels), self._scratch, needs)
+        return pool(settings.threads).start(table, len(kernels), self._scratch, written, needs)
 
     def time(
         self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
     ) -> tuple[Failures, list[float]]:
         workers, errors, seconds = pool(settings.threads), np.zeros(len(kernels), np.int32), []
-        finish()
+        finish()  # or the first row would be charged for it
         for number, (at, _) in enumerate(rows(table.tolist())):
             began = time.perf_counter()
             workers.run(table[at:], 1, errors[number:], self._scratch)

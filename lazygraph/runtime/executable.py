@@ -89,10 +89,11 @@ class Executable:
         only: Any = self._parts[0]
         with Uninterrupted():
             made = self._fill(frame, given, values)
-            found = only.device.start(only.kernels, only.words(frame.array), only.checks)
+            run = self._entry([], frame, given, made)
+            found = only.device.start(only.kernels, only.words(frame.array), only.checks, run)
+            run.outcomes.append(faults.Outcome(only.steps, found, origins=self._origins))
             del made[len(self.fresh) :]
-            outcome = faults.Outcome(only.steps, found, origins=self._origins)
-            self._note([outcome], frame, given, made)
+            self._note(run, made)
             return made
 
     def _fill(self, frame: Frame, given: Given, values: Mapping[Any, int]) -> list[Buffer]:
@@ -130,19 +131,22 @@ class Executable:
                 outcomes.append(faults.Outcome((), [], relay.received))
         del made[len(self.fresh) :]
         if outcomes or self._is_asynchronous or faults.log or faults.alive:
-            self._note(outcomes, frame, given, made)
+            self._note(self._entry(outcomes, frame, given, made), made)
         return made
 
-    def _note(
-        self, outcomes: list[faults.Outcome], frame: Frame, given: Given, fresh: list[Buffer]
-    ) -> None:
+    def _entry(
+        self, outcomes: list[faults.Outcome], frame: Frame, given: Given, made: list[Buffer]
+    ) -> faults.Run:
+        own = faults.Statuses.of((*given, *zip(self.fresh, made)), self._written)
+        return faults.Run(self.schedule, outcomes, frame.statuses, own)
+
+    def _note(self, run: faults.Run, fresh: list[Buffer]) -> None:
         """Bring the buffers' statuses up to date with a run."""
-        own = faults.Statuses.of((*given, *zip(self.fresh, fresh)), self._written)
         if self._is_asynchronous:
-            for status in (*frame.statuses.written, *own.written):
+            for status in (*run.usual.written, *run.own.written):
                 status.copy = None
             self._send_results(fresh)
-        faults.record(self.schedule, outcomes, frame.statuses, own)
+        faults.record(run)
 
     def _send_results(self, fresh: list[Buffer]) -> None:
         """Those that the host has been reading set out now, ahead of whatever is queued next."""

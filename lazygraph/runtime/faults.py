@@ -18,6 +18,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
@@ -67,16 +68,22 @@ class Statuses(NamedTuple):
         return Statuses(by_slot, set(map(by_slot.__getitem__, by_slot.keys() & written)))
 
 
-class _Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
+    """As a container, it has the statuses of the buffers that it writes."""
+
     schedule: Schedule
     outcomes: list[Outcome]
     usual: Statuses  # which its frame has, so that a replay need not go through them
     own: Statuses
 
+    def __contains__(self, status: object) -> bool:
+        return status in self.own.written or status in self.usual.written
+
 
 # While both of these are empty, no buffer is marked or about to be.
 alive: set[weakref.ref[Message]] = set()
-log: deque[_Run] = deque()
+log: deque[Run] = deque()
 
 
 def _current(status: Status) -> Fault | None:
@@ -86,19 +93,13 @@ def _current(status: Status) -> Fault | None:
     return status.fault
 
 
-def wait_for_writer(buffer: Buffer) -> None:
-    """Settle the last run that wrote a buffer, and none after it."""
-    status, count = buffer.status, 0
-    for number, run in enumerate(log, 1):
-        if status in run.own.written or status in run.usual.written:
-            count = number
-    for _ in range(count):
-        _settle_oldest()
-
-
 def report(buffer: Buffer) -> None:
-    """Raise if the buffer is marked."""
-    wait_for_writer(buffer)
+    """Raise if the buffer is marked. This waits for no run after the last that wrote it."""
+    runs = [*log]
+    while runs and buffer.status not in runs[-1]:
+        runs.pop()
+    for run in runs:
+        _settle(run)
     if _current(buffer.status):
         settle()  # what is queued already has used the data while it was marked
     if fault := _current(buffer.status):
@@ -106,16 +107,16 @@ def report(buffer: Buffer) -> None:
         raise fault.message.error(str(fault.message))
 
 
-def record(schedule: Schedule, outcomes: list[Outcome], usual: Statuses, own: Statuses) -> None:
+def record(run: Run) -> None:
     """Log a run, and settle those that need no waiting."""
-    log.append(_Run(schedule, outcomes, usual, own))
-    while log and all(map(_is_known, log[0].outcomes)):
-        _settle_oldest()
+    log.append(run)
+    while log and all(map(_is_known, (oldest := log[0]).outcomes)):
+        _settle(oldest)
 
 
 def settle() -> None:
     while log:
-        _settle_oldest()
+        _settle(log[0])
 
 
 os.register_at_fork(before=settle)  # a child cannot ask the device
@@ -129,14 +130,16 @@ def _failed_rows(outcome: Outcome) -> list[int]:
     return outcome.failures if isinstance(outcome.failures, list) else outcome.failures.result()
 
 
-def _settle_oldest() -> None:
-    schedule, outcomes, usual, own = log[0]
-    if alive or any(map(_failed_rows, outcomes)):
-        statuses = usual.by_slot | own.by_slot
-        marks = _spread(schedule, schedule.steps, outcomes, statuses)
+def _settle(run: Run) -> None:
+    """The oldest. A signal handler that reads a tensor may do so too, while this waits."""
+    has_failed = any([*map(_failed_rows, run.outcomes)])
+    if (has_failed or alive) and log and log[0] is run:
+        statuses = run.usual.by_slot | run.own.by_slot
+        marks = _spread(run.schedule, run.schedule.steps, run.outcomes, statuses)
         for index in marks.keys() & statuses.keys():
             statuses[index].fault = marks[index]
-    log.popleft()
+    if log and log[0] is run:
+        log.popleft()
 
 
 def _message(schedule: Schedule, step: Step, origins: Sequence[Origin | None]) -> Message:

@@ -18,7 +18,7 @@ from ..ir.integers import round_up
 from .native import load_native
 from .pool_code import ALONE, FIELD_WORDS, FIELDS, SHARED, UNFINISHED, pool_source
 from .quotas import default_threads
-from .status import Later
+from .status import Later, Status, Written
 from .table import TASKS
 
 _MAX_THREADS = 1024
@@ -28,11 +28,21 @@ _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 
 
 class Unfinished(Later[list[int]]):
-    """A run that its caller has left to the workers. Whoever waits for it works too."""
+    """A run that its caller leaves to the workers. Whoever waits for it works too.
 
-    def __init__(self, finish: Callable[[], None], errors: np.ndarray, needs: Any) -> None:
-        self._finish, self._errors, self._needs = finish, errors, needs
-        self._lock = threading.Lock()  # there is scratch for only one caller
+    A signal handler may raise after any call here, or come back in to read a tensor.
+    """
+
+    def __init__(self, finish: Callable[[], None], errors: np.ndarray, written: Written) -> None:
+        self._finish, self._errors, self.written = finish, errors, written
+        self._lock = threading.RLock()  # there is scratch for only one caller
+
+    def begin(self, start: Callable[[], None], needs: Any) -> None:
+        with self._lock:
+            while _unfinished:
+                finish()
+            _unfinished[self] = needs  # not a call, so no handler runs before the next line
+            start()
 
     @property
     def is_ready(self) -> bool:
@@ -40,22 +50,25 @@ class Unfinished(Later[list[int]]):
 
     def wait(self) -> None:
         with self._lock:
-            if not self.is_ready:
+            if self in _unfinished:
                 self._finish()
-                _unfinished.clear()
-                self._needs = None
+                _unfinished.pop(self, None)
+                self.written = ()  # it may refer back to this
 
     def result(self) -> list[int]:
         self.wait()
         return self._errors.nonzero()[0].tolist()
 
 
-_unfinished: list[Unfinished] = []  # At most one, of any pool: every run waits for the last.
+# At most one, of any pool, since every run waits for the last. With it is all that it needs alive.
+_unfinished: dict[Unfinished, Any] = {}
 
 
-def finish() -> None:
-    for run in _unfinished[:]:
-        run.wait()
+def finish(status: Status | None = None) -> None:
+    """End the unfinished run. Given a buffer's status, only if the run writes that buffer."""
+    for run in [*_unfinished]:
+        if status is None or status in run.written:
+            run.wait()
 
 
 class Pool:
@@ -100,18 +113,18 @@ class Pool:
             SHARED if is_shared else ALONE,
         )
 
-    def start(self, table: np.ndarray, rows: int, scratch: int, needs: Any) -> Unfinished:
+    def start(
+        self, table: np.ndarray, rows: int, scratch: int, written: Written, needs: Any
+    ) -> Unfinished:
         """Return while the workers run a table. `needs` is kept alive until they are done."""
         if scratch > self._scratch_bytes:
             self._grow_scratch(scratch)
         self._keep_workers_away()
+        # All is made ready first, since the workers idle from the end of one run to the next.
         words, errors = table.tobytes(), np.zeros(rows, np.int32)
-        needs = needs, words, self._scratch
-        run = Unfinished(partial(self._finish, self._address), errors, needs)
-        arguments = self._address, words, rows, errors.ctypes.data, UNFINISHED
-        finish()  # only now, since the workers idle from the end of that run to the start of this
-        self._run(*arguments)
-        _unfinished.append(run)
+        start = partial(self._run, self._address, words, rows, errors.ctypes.data, UNFINISHED)
+        run = Unfinished(partial(self._finish, self._address), errors, written)
+        run.begin(start, (needs, words, self._scratch))
         return run
 
     def _grow_scratch(self, nbytes: int) -> None:

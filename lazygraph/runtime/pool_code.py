@@ -208,17 +208,22 @@ def _work(module: ir.Module) -> ir.Function:
     return f.function
 
 
-def _finish(module: ir.Module, work: ir.Function) -> ir.Function:
-    """`finish(state)`: the caller works too, until the run is over."""
-    f = _Function(module, "finish", VOID)
+def _join(f: _Function, work: ir.Function) -> None:
+    """The caller works too, until the run is over."""
     f.wait_while("done", "<", f.call(work, [f.state, WORD(0)]))
     f.change("xchg", "open", 0)
     f.wait_while("active", ">", WORD(0))
+
+
+def _finish(module: ir.Module, work: ir.Function) -> None:
+    """`finish(state)`: end the run that was left unfinished, if that is still to do."""
+    f = _Function(module, "finish", VOID)
+    with f.if_then(f.icmp_signed("!=", f.read("open"), WORD(0))):
+        _join(f, work)
     f.ret_void()
-    return f.function
 
 
-def _run(module: ir.Module, finish: ir.Function) -> None:
+def _run(module: ir.Module, work: ir.Function) -> None:
     """`run(state, table, rows, errors, mode)`."""
     f = _Function(module, "run", VOID, WORD, WORD, WORD, WORD)
     table, rows, errors, mode = f.arguments
@@ -231,7 +236,7 @@ def _run(module: ir.Module, finish: ir.Function) -> None:
         with f.if_then(f.icmp_signed(">", f.read("sleepers"), WORD(0))), f.locked():
             f.extern("pthread_cond_broadcast", f.field("condition"))
     with f.if_then(f.icmp_signed("!=", mode, WORD(UNFINISHED))):
-        f.call(finish, [f.state])
+        _join(f, work)
     f.ret_void()
 
 
@@ -260,6 +265,7 @@ def pool_source(triple: str) -> str:
     module = ir.Module("pool")
     module.triple = triple
     work = _work(module)
-    _run(module, _finish(module, work))
+    _run(module, work)
+    _finish(module, work)
     _serve(module, work)
     return str(module)

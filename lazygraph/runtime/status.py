@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,3 +45,6 @@ class Status:
     fault: Fault | None = None
     copy: Later[np.ndarray] | None = None  # of the whole buffer, on its way to the host
     demand: Demand | None = None
+
+
+Written = Container[Status]  # tells which buffers a run writes

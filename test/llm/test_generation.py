@@ -32,7 +32,7 @@ def load(tmp_path):
 @pytest.fixture(params=[np.inf, 0, 3], ids=["in step", "running ahead", "one and then the other"])
 def ahead(request, monkeypatch):
     """On the CPU, which compiles far sooner, that depends on the size of the model."""
-    monkeypatch.setattr(llm.Model, "_tokens_in_step", request.param)
+    monkeypatch.setattr(llm.Model, "_tokens_before_running_ahead", request.param)
     with lg.configure(device="cpu"):
         yield
 

@@ -77,3 +77,9 @@ def test_draws_follow_the_kept_probabilities():
         assert set(drawn(logits, 5, chooser, **extreme)) == {2048}
     assert 0 <= drawn(logits * np.nan, 1, chooser, temperature=1.0, top_p=0.5)[0] < SIZE
     assert chooser.captures == 1
+
+
+def test_only_infinite_logits_are_drawn_if_there_are_any():
+    logits, sampler = np.zeros(SIZE, np.float32), Sampler(lg.get_device(), 1.0, seed=0)
+    logits[[7, 5000]], drawn = np.inf, lg.jit(choose)
+    assert {drawn(logits, sampler.draw(at)).item() for at in range(20)} == {7, 5000}

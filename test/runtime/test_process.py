@@ -31,7 +31,7 @@ def python(code, **environment):
         text=True,
         timeout=240,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.split()
 
 
@@ -134,6 +134,38 @@ print(len(set(ThreadPoolExecutor(4).map(lambda _: lg.get_device(), range(4)))))
 
 
 # Ctrl-C
+
+
+def test_other_signals_may_raise_or_read_while_a_replay_runs():
+    code = """
+import random, signal, sys, lazygraph as lg
+sys.unraisablehook = lambda _: None  # Python drops what a handler raises inside a finalizer
+x, spreads = lg.zeros(1 << 16, lg.int32).realize(), set()
+
+@lg.jit(wait=False)
+def step():
+    x.assign((x[::-1] + 1).contiguous()[::-1])
+
+def handle(*_):
+    global is_due
+    is_due = False
+    if turn % 2:
+        raise TimeoutError
+    spreads.add(x.numpy().std())
+
+step(), step()
+signal.signal(signal.SIGALRM, handle)
+for turn in range(3000):
+    try:
+        is_due = True
+        signal.setitimer(signal.ITIMER_REAL, random.Random(turn).uniform(2e-5, 2e-4))
+        while is_due:
+            step()
+    except TimeoutError:
+        spreads.add(x.numpy().std())
+print(*spreads)
+"""
+    assert python(code, LAZYGRAPH_THREADS="2", LAZYGRAPH_DEVICE="cpu") == ["0.0"]
 
 
 def test_ctrl_c_anywhere_in_a_jitted_loop_comes_once_and_tears_nothing(device):

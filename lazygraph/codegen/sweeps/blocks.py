@@ -101,21 +101,22 @@ class _Blocks:
         rows = sweeper.valid_count(dot.axes[0], Point())
         self.height = height = _block_height(sweeper.target, dot, width, rows)
         rows = sweeper.pin(integers.maximum(rows, 0))
-        self.count, self.rest = sweeper.pin(rows // height), sweeper.pin(rows % height)
+        self.count, rest = sweeper.pin(rows // height), sweeper.pin(rows % height)
         # The rows that are left over make one block if their number is known, or else one each.
-        known = self.rest if isinstance(self.rest, int) else left_over(dot.axes[0], height)
-        self.last = 1 if known is None else known
-        self.more = self.rest // self.last if self.last else 0
+        known = rest if isinstance(rest, int) else left_over(dot.axes[0], height)
+        self.short_height = 1 if known is None else known
+        self.short_count = rest // self.short_height if self.short_height else 0
         self.is_single = integers.greatest(self.count) <= 1
         self.ahead = Ahead(sweeper, dot, self.count)
-        self.stream = Stream(sweeper, dot, self.count + self.more)
+        self.stream = Stream(sweeper, dot, self.count + self.short_count)
 
     def down(self, run: Point) -> None:
         with self.sweeper.loop(self.count) as block:
             self._block(run, block * self.height, self.height, block)
-        if self.last:
-            with self.sweeper.loop(self.more) as row:
-                self._block(run, self.count * self.height + row, self.last, self.count + row)
+        if self.short_height:
+            with self.sweeper.loop(self.short_count) as row:
+                first = self.count * self.height + row
+                self._block(run, first, self.short_height, self.count + row)
 
     def _block(self, run: Point, first: Int, height: int, number: Int) -> None:
         """`height` rows from `first`."""
