@@ -31,7 +31,6 @@ from lazygraph.runtime.quotas import default_threads
 
 QWEN35, SMOL = "Qwen3.5-0.8B", "SmolLM2-135M"
 TURNS = 12  # of decoding, for each repeat. Each has four tokens, and times the last two.
-LONG = 1024  # tokens of a prompt that llama.cpp is too slow to read twice
 USUAL = ("prefill", 512), ("decode", 1)  # the cases that every model has
 
 
@@ -183,7 +182,7 @@ def beside(case, tokens, ours, peers):
 
 def time_prefill(case, engines, prompt, repeats):
     timers = [partial(seconds, engine.prefill, prompt) for engine in engines]
-    ours, *peers = take_turns(timers, 1 if len(prompt) > LONG else repeats)
+    ours, *peers = take_turns(timers, repeats)
     return beside(case, len(prompt), ours, peers)
 
 

@@ -1,30 +1,43 @@
-"""What lazygraph's own Python costs, on tensors so small that nothing else does."""
+"""What lazygraph's own Python costs, on tensors so small that nothing else does.
+
+A shared host runs Python at little over half speed for seconds on end. So the cases take turns for
+about half a minute, and each has its median and its quickest tenth.
+"""
 
 import argparse
 import compileall
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from measuring import heading, rounded, row, seconds
 
 import lazygraph as lg
 from lazygraph import lang
 
-OPERATIONS = 10
+OPERATIONS, ROUNDS = 10, 600
 
 
-def microseconds(function, *arguments, calls=200, batches=51):
-    """The median batch's mean. Each result is dropped, and that is timed too."""
+class Case(NamedTuple):
+    run: Callable
+    calls: int  # in a batch
+    target: int | None = None  # in µs
+    operations: int = 1  # that a call counts for
 
-    def batch():
-        for _ in range(calls):
-            function(*arguments)
-        lg.get_device().synchronize()
+    def microseconds(self):
+        """A batch's mean. Each result is dropped, and that is timed too."""
 
-    function(*arguments)
-    return statistics.median(seconds(batch) for _ in range(batches)) / calls * 1e6
+        def batch(run=self.run):
+            for _ in range(self.calls):
+                run()
+            lg.get_device().synchronize()
+
+        self.run()
+        return seconds(batch) / self.calls / self.operations * 1e6
 
 
 def ten_operations(x, y):
@@ -49,12 +62,10 @@ def scanned(kernel, x):
 def import_seconds():
     compileall.compile_dir(Path(lg.__file__).parent, quiet=1)  # as installing it does
     code = "import time; t = time.perf_counter(); import lazygraph; print(time.perf_counter() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(5))
-    return statistics.median(map(float, runs))
+    return [float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(11)]
 
 
-def overheads():
-    """Each case's name, its microseconds, and its target if it has one."""
+def cases():
     x, y, state = (lg.full(16, value).realize() for value in (1.0, 2.0, 0.0))
     weights = [lg.full(16, n).realize() for n in range(300)]
     position, cache = lg.variable("position", 0, 63), lg.zeros((64, 16)).realize()
@@ -64,28 +75,32 @@ def overheads():
         ("a write at a run-time position", cache.__setitem__, [position.bind(3), x], 10),
         ("a sum of 300 captured tensors", lambda x: sum(weights, x), [x], None),
     ]:
-        yield f"replay of {name}", microseconds(lg.jit(function), *arguments), target
-    yield "recording an operation", microseconds(ten_operations, x, y, calls=20) / OPERATIONS, 8
-    evaluated = microseconds(lambda: ten_operations(x, y).realize(), calls=20)
-    yield f"recording and evaluating {OPERATIONS} operations, with a cached plan", evaluated, 200
+        yield f"replay of {name}", Case(partial(lg.jit(function), *arguments), 200, target)
+    yield "recording an operation", Case(partial(ten_operations, x, y), 20, 8, OPERATIONS)
+    evaluated = Case(lambda: ten_operations(x, y).realize(), 20, 200)
+    yield f"recording and evaluating {OPERATIONS} operations, with a cached plan", evaluated
     for pure in (False, True):
-        called = microseconds(scanned, lg.kernel(decay_scan, pure=pure), cache, calls=20)
-        yield f"calling and evaluating a custom kernel, with `{pure=}`", called, None
-    yield "reading a scalar", microseconds(x[0].realize().item), None
+        kernel = lg.kernel(lambda out, x: decay_scan(out, x), pure=pure)  # purity goes by function
+        called = Case(partial(scanned, kernel, cache), 20)
+        yield f"calling and evaluating a custom kernel, with `{pure=}`", called
+    yield "reading a scalar", Case(x[0].realize().item, 200)
 
 
-def report(name, taken, target, unit):
-    against = (f"{target} {unit}", f"{target / taken:.2f}") if target else ("", "")
-    row(name, f"{rounded(taken)} {unit}", *against)
+def report(name, times, target, unit):
+    tenth, median = statistics.quantiles(times, n=10)[0], statistics.median(times)
+    against = (f"{target} {unit}", f"{target / median:.2f}") if target else ("", "")
+    row(name, f"{rounded(median)} {unit}", f"{rounded(tenth)} {unit}", *against)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     with lg.configure(device=parser.parse_args().device):
-        heading("Case", "Time", "Target", "Ratio")
-        for case in overheads():
-            report(*case, "µs")
+        named = dict(cases())
+        rounds = [[case.microseconds() for case in named.values()] for _ in range(ROUNDS)]
+    heading("Case", "Median", "Quickest tenth", "Target", "Ratio")
+    for (name, case), times in zip(named.items(), zip(*rounds)):
+        report(name, times, case.target, "µs")
     report("`import lazygraph`", import_seconds(), 0.4, "s")
 
 
