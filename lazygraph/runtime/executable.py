@@ -29,8 +29,8 @@ class Frame:
 
     __slots__ = ("array", "buffers", "statuses", "words")
 
-    def __init__(self, size: int, buffers: Given, written: Set[int]) -> None:
-        self.array, self.buffers = np.zeros(size, np.int64), buffers
+    def __init__(self, array: np.ndarray, buffers: Given, written: Set[int]) -> None:
+        self.array, self.buffers = array, buffers
         self.statuses = faults.Statuses.of(buffers, written)
         self.words = self.array.data  # sets one word several times faster than the array does
 
@@ -63,7 +63,7 @@ class Executable:
 
     def frame(self, given: Given) -> Frame:
         """A frame that has these slots' buffers already, so that runs need not give them."""
-        frame = Frame(self._layout.size, given, self._written)
+        frame = Frame(self._layout.blank(), given, self._written)
         for slot, buffer in given:
             frame.words[self._layout.addresses[slot]] = buffer.address
         return frame
@@ -71,7 +71,7 @@ class Executable:
     def run(
         self, given: Given, values: Mapping[Any, int], frame: Frame | None = None
     ) -> list[Buffer]:
-        """Run on the frame's buffers and the given ones. Gives one for each slot in `fresh`."""
+        """Run on the frame's buffers and the given ones. Gives the new ones, `fresh` first."""
         frame = frame or self._frame
         if not self._is_atomic or faults.alive or faults.log or profile.active:
             with Uninterrupted():
@@ -79,7 +79,7 @@ class Executable:
         made = self._fill(frame, given, values)
         only: Any = self._parts[0]
         only.device.run(only.kernels, only.words(frame.array), ())
-        return made[: len(self.fresh)]
+        return made
 
     def start(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
         """Like `run`, but even a CPU may still be at work when this returns."""
@@ -92,7 +92,6 @@ class Executable:
             run = self._entry([], frame, given, made)
             found = only.device.start(only.kernels, only.words(frame.array), only.checks, run)
             run.outcomes.append(faults.Outcome(only.steps, found, origins=self._origins))
-            del made[len(self.fresh) :]
             self._note(run, made)
             return made
 
@@ -129,7 +128,6 @@ class Executable:
                 outcomes.append(faults.Outcome(part.steps, found, origins=self._origins))
             if part.collectives and relay.received:
                 outcomes.append(faults.Outcome((), [], relay.received))
-        del made[len(self.fresh) :]
         if outcomes or self._is_asynchronous or faults.log or faults.alive:
             self._note(self._entry(outcomes, frame, given, made), made)
         return made
@@ -140,17 +138,17 @@ class Executable:
         own = faults.Statuses.of((*given, *zip(self.fresh, made)), self._written)
         return faults.Run(self.schedule, outcomes, frame.statuses, own)
 
-    def _note(self, run: faults.Run, fresh: list[Buffer]) -> None:
+    def _note(self, run: faults.Run, made: list[Buffer]) -> None:
         """Bring the buffers' statuses up to date with a run."""
         if self._is_asynchronous:
             for status in (*run.usual.written, *run.own.written):
                 status.copy = None
-            self._send_results(fresh)
+            self._send_results(made)
         faults.record(run)
 
-    def _send_results(self, fresh: list[Buffer]) -> None:
+    def _send_results(self, made: list[Buffer]) -> None:
         """Those that the host has been reading set out now, ahead of whatever is queued next."""
-        for buffer, demand in zip(fresh, self._demands):
+        for buffer, demand in zip(made, self._demands):
             buffer.status.demand = demand
             if demand.runs:
                 demand.runs -= 1

@@ -4,7 +4,7 @@ Needs: a schedule. Leaves: the parts of a run, in order, and the layout of its f
 
 The steps of one device that follow each other become a table: a row for each, holding its argument
 record. Only a *frame* of addresses and run-time integers changes from run to run, and each word of
-a table is one word of the frame plus a constant.
+a table is one word of the frame, plus an offset if it is a pointer.
 """
 
 from __future__ import annotations
@@ -46,22 +46,29 @@ class _Word(NamedTuple):
 
 
 class FrameLayout:
-    """A zero, the addresses of what a run allocates and of what it is given, then its integers."""
+    """The addresses of what a run allocates and of what it is given, then its integers."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._slots = slots = schedule.slots
         self.fresh = [number for number, slot in enumerate(slots) if slot.is_fresh]
         self.allocated: list[Owner] = [*self.fresh, *schedule.arenas]
         given = [number for number, slot in enumerate(slots) if slot.given is not None]
-        self.addresses = {owner: word for word, owner in enumerate([*self.allocated, *given], 1)}
+        self.addresses = {owner: word for word, owner in enumerate([*self.allocated, *given])}
         sizes = [(slots[number].device, slots[number].nbytes) for number in self.fresh]
         sizes += schedule.arenas.items()
-        self.allocations = [Allocation(word, *size) for word, size in enumerate(sizes, 1)]
+        self.allocations = [Allocation(word, *size) for word, size in enumerate(sizes)]
         self.integers: dict[Expr, int] = {}  # which are added as the tables ask for them
+        self._constants: dict[int, int] = {}  # likewise
 
     @property
     def size(self) -> int:
-        return 1 + len(self.addresses) + len(self.integers)
+        return len(self.addresses) + len(self.integers) + len(self._constants)
+
+    def blank(self) -> np.ndarray:
+        """A frame that has only its constants."""
+        frame = np.zeros(self.size, np.int64)
+        frame[[*self._constants.values()]] = [*self._constants]
+        return frame
 
     def place(self, slot: int) -> Place:
         held = self._slots[slot]
@@ -73,7 +80,7 @@ class FrameLayout:
 
     def integer(self, value: Int) -> _Word:
         if isinstance(value, int):
-            return _Word(0, value)
+            return _Word(self._constants.setdefault(value, self.size), 0)
         return _Word(self.integers.setdefault(value, self.size), 0)
 
 
@@ -83,12 +90,13 @@ class Table:
     steps: list[int]
     kernels: list[Kernel]
     sources: np.ndarray  # the frame's word that each word starts from
-    addends: np.ndarray
+    addends: np.ndarray | None  # for the offsets of pointers, if any has one
     checks: list[Check]
     collectives: list[int]  # among its steps
 
     def words(self, frame: np.ndarray) -> np.ndarray:
-        return frame[self.sources] + self.addends
+        words = frame[self.sources]
+        return words if self.addends is None else words + self.addends
 
 
 class Transfer(NamedTuple):
@@ -171,7 +179,9 @@ def _table(schedule: Schedule, device: Device, numbers: list[int], layout: Frame
         words += _row(step, kernels[-1], waits, layout)
     sources, addends = (np.array(column, np.int64) for column in zip(*words))
     collectives = [number for number in numbers if _is_collective(schedule.steps[number])]
-    return Table(device, numbers, kernels, sources, addends, checks, collectives)
+    return Table(
+        device, numbers, kernels, sources, addends if addends.any() else None, checks, collectives
+    )
 
 
 def _row(step: Step, kernel: Kernel, waits: bool, layout: FrameLayout) -> list[_Word]:

@@ -16,7 +16,7 @@ import numpy as np
 from ..codegen.llvm.machine import Machine
 from ..ir.integers import round_up
 from .native import load_native
-from .pool_code import ALONE, FIELD_WORDS, FIELDS, SHARED, UNFINISHED, pool_source
+from .pool_code import FIELD_WORDS, FIELDS, pool_source
 from .quotas import default_threads
 from .status import Later, Status, Written
 from .table import TASKS
@@ -103,14 +103,14 @@ class Pool:
             finish()
         if scratch > self._scratch_bytes:
             self._grow_scratch(scratch)
-        if is_shared := rows > 1 or table.item(TASKS) > 1:
+        if rows > 1 or table.item(TASKS) > 1:
             self._keep_workers_away()
         self._run(
             self._address,
             table.tobytes(),  # quicker than asking for its address
             rows,
             0 if errors is None else errors.ctypes.data,
-            SHARED if is_shared else ALONE,
+            False,
         )
 
     def start(
@@ -122,7 +122,7 @@ class Pool:
         self._keep_workers_away()
         # All is made ready first, since the workers idle from the end of one run to the next.
         words, errors = table.tobytes(), np.zeros(rows, np.int32)
-        start = partial(self._run, self._address, words, rows, errors.ctypes.data, UNFINISHED)
+        start = partial(self._run, self._address, words, rows, errors.ctypes.data, True)
         run = Unfinished(partial(self._finish, self._address), errors, written)
         run.begin(start, (needs, words, self._scratch))
         return run

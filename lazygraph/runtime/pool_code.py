@@ -38,8 +38,6 @@ FIELDS = (
     "condition",
 )
 FIELD_WORDS = 16
-# The modes of a run: without the workers, with them, and left to them until `finish` is called.
-ALONE, SHARED, UNFINISHED = range(3)
 _SPINS_PER_YIELD = 256
 _SPINS_BEFORE_SLEEP = 60_000  # about a millisecond, which outlasts the Python between two tokens
 
@@ -223,19 +221,34 @@ def _finish(module: ir.Module, work: ir.Function) -> None:
     f.ret_void()
 
 
+def _is_parallel(f: _Function, table: Any, rows: Any) -> Any:
+    """Whether any phase has several tasks. If none has, workers would only get in the way."""
+    row, tasks = _Cursor(f, _Position(WORD(0), table, WORD(0))), f.variable(WORD(0))
+
+    def number() -> Any:
+        return f.select(f.icmp_signed(">", f.load(tasks), WORD(1)), rows, row.position().number)
+
+    with f.while_(number, "<", rows):
+        waits = f.icmp_signed("!=", row.header("waits"), WORD(0))
+        f.store(f.add(f.select(waits, WORD(0), f.load(tasks)), row.header("tasks")), tasks)
+        row.advance()
+    return f.icmp_signed(">", f.load(tasks), WORD(1))
+
+
 def _run(module: ir.Module, work: ir.Function) -> None:
-    """`run(state, table, rows, errors, mode)`."""
+    """`run(state, table, rows, errors, leaves)`. If the caller `leaves`, it must `finish`."""
     f = _Function(module, "run", VOID, WORD, WORD, WORD, WORD)
-    table, rows, errors, mode = f.arguments
+    table, rows, errors, leaves = f.arguments
     fields = {"table": table, "rows": rows, "errors": errors, "start": f.read("done")}
     for name, value in fields.items():
         f.store(value, f.field(name))
-    with f.if_then(f.icmp_signed("!=", mode, WORD(ALONE))):
+    leaves = f.icmp_signed("!=", leaves, WORD(0))
+    with f.if_then(f.or_(leaves, _is_parallel(f, table, rows))):
         f.change("xchg", "open", 1)
         f.change("add", "epoch", 1)
         with f.if_then(f.icmp_signed(">", f.read("sleepers"), WORD(0))), f.locked():
             f.extern("pthread_cond_broadcast", f.field("condition"))
-    with f.if_then(f.icmp_signed("!=", mode, WORD(UNFINISHED))):
+    with f.if_then(f.not_(leaves)):
         _join(f, work)
     f.ret_void()
 

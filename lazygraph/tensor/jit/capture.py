@@ -119,8 +119,10 @@ class Capture:
 
     def _claim(self, arguments: list[Storage]) -> None:
         """Make ready all that the replay overwrites."""
-        given = map(arguments.__getitem__, self._written_arguments)
-        for storage in (*self._written_captured, *given):
+        written = self._written_captured
+        if self._written_arguments:
+            written = [*written, *map(arguments.__getitem__, self._written_arguments)]
+        for storage in written:
             state = storage.state
             if state.users or state.holders > 1:
                 storage.claim()

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import types
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from ..tracing import trees
@@ -41,33 +41,34 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
             yield from _global_names(constant)
 
 
+@dataclass(slots=True)
+class _Name:
+    """A global, which has a scope, or a closure's cell."""
+
+    name: str
+    scope: Any = None
+    cell: Any = None
+    seen: Any = _UNBOUND
+
+
 class Names:
     def __init__(self, function: Any) -> None:
-        self._globals: list[tuple[dict[str, Any], str]] = []
-        self._cells: list[tuple[types.CellType, str]] = []
+        self._names: list[_Name] = []
         for layer in _layers(function):
-            names = dict.fromkeys(_global_names(layer.__code__))
-            self._globals += [(layer.__globals__, name) for name in names]
-            self._cells += zip(layer.__closure__ or (), layer.__code__.co_freevars)
-        self._seen = self._values()
-
-    def _values(self) -> list[Any]:
-        found = []
-        for scope, name in self._globals:
-            found.append(scope.get(name, _UNBOUND))
-        for cell, _ in self._cells:
-            try:
-                found.append(cell.cell_contents)
-            except ValueError:
-                found.append(_UNBOUND)
-        return found
+            code, cells = layer.__code__, layer.__closure__ or ()
+            self._names += [_Name(x, layer.__globals__) for x in dict.fromkeys(_global_names(code))]
+            self._names += [_Name(name, cell=cell) for name, cell in zip(code.co_freevars, cells)]
+        self.rebound()
 
     def rebound(self) -> str | None:
         """A name that has been rebound since this was last asked, if there is one."""
-        if not self._seen:
-            return None
-        old, self._seen = self._seen, self._values()
-        if all(map(operator.is_, old, self._seen)):
-            return None
-        entries = zip([*self._globals, *self._cells], old, self._seen)
-        return next((name for (_, name), *values in entries if is_rebound(*values)), None)
+        found = None
+        for x in self._names:
+            try:
+                value = x.cell.cell_contents if x.scope is None else x.scope.get(x.name, _UNBOUND)
+            except ValueError:
+                value = _UNBOUND
+            if value is not x.seen:
+                found = found or (x.name if is_rebound(x.seen, value) else None)
+                x.seen = value
+        return found

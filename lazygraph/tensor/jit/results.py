@@ -27,12 +27,15 @@ class Results:
             numbers += [*x.view.shape, x.view.offset] if isinstance(x, Outline) else [x]
         self._is_static = all(isinstance(value, int) for value in numbers)
         self._is_single = self._is_static and self._structure is trees.LEAF and bool(states)
+        self._is_none = self._structure == (type(None), None)
 
     def of(self, arguments: Arguments, buffers: list[Buffer]) -> Any:
         if self._is_single:  # one new tensor of fixed shape, as most functions return
-            (at, shape, dtype), outline = self._outputs[0], self._leaves[0]
-            storage = Storage(UOp.holding(buffers[at], shape, dtype))
-            return Tensor._make(storage, *outline[1:])
+            (at, shape, held), (_, view, dtype, device, packing) = self._outputs[0], self._leaves[0]
+            storage = Storage(UOp.holding(buffers[at], shape, held))
+            return Tensor._make(storage, view, dtype, device, packing)
+        if self._is_none:
+            return None
         rename = None if self._is_static else renamer(self._variables, arguments)
         storages = arguments.storages + self._captured
         states: dict[int, UOp] = {}  # two results may have been merged into one node
