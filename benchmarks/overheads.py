@@ -1,7 +1,7 @@
 """What lazygraph's own Python costs, on tensors so small that nothing else does.
 
-A shared host runs Python at little over half speed for seconds on end. So the cases take turns for
-about half a minute, and each has its median and its quickest tenth.
+A shared host runs Python far more slowly for seconds on end. So the cases take turns for many
+rounds, and each has its median and its quickest tenth.
 """
 
 import argparse
