@@ -86,13 +86,8 @@ class CPU(Device):
         pool(settings.threads).run(table, len(kernels), errors, self._scratch)
         return [] if errors is None else errors.nonzero()[0].tolist()
 
-    def start(
-        self,
-        kernels: Sequence[Kernel],
-        table: np.ndarray,
-        checks: Sequence[Check],
-        written: Written,
-    ) -> Failures:
+    def start(self, kernels: Sequence[Kernel], table: np.ndarray, written: Written) -> Failures:
+        """Like `run`, but the workers go on with it after this returns."""
         needs = kernels, [slab.memory for slab in self.slabs]
         return pool(settings.threads).start(table, len(kernels), self._scratch, written, needs)
 

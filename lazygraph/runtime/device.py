@@ -19,7 +19,7 @@ from ..schedule.freelist import FreeList, padded
 from ..settings import settings
 from .cache import Recent
 from .interrupts import Uninterrupted
-from .status import Status, Written
+from .status import Status
 from .table import Check, Failures
 
 _SMALL_BYTES = 4 << 20
@@ -62,7 +62,7 @@ class Device(ABC):
     target: Target
     memory: int  # bytes
     compile_errors: tuple[type[Exception], ...]
-    is_asynchronous = False  # even `run` returns before the work is over
+    is_asynchronous = False  # `run` returns before the work is over
 
     def __init__(self) -> None:
         self.slabs: list[Slab] = []
@@ -179,16 +179,6 @@ class Device(ABC):
         self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
     ) -> Failures:
         """Run a table, a row for each kernel."""
-
-    def start(
-        self,
-        kernels: Sequence[Kernel],
-        table: np.ndarray,
-        checks: Sequence[Check],
-        written: Written,
-    ) -> Failures:
-        """Like `run`, but any device may return before it is over."""
-        return self.run(kernels, table, checks)
 
     @abstractmethod
     def time(

@@ -84,13 +84,13 @@ class Executable:
     def start(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
         """Like `run`, but even a CPU may still be at work when this returns."""
         is_shared = shared and any(x.status in shared for _, x in (*frame.buffers, *given))
-        if is_shared or not self._is_one_call or profile.active:
+        if self._is_asynchronous or is_shared or not self._is_one_call or profile.active:
             return self.run(given, values, frame)
         only: Any = self._parts[0]
         with Uninterrupted():
             made = self._fill(frame, given, values)
             run = self._entry([], frame, given, made)
-            found = only.device.start(only.kernels, only.words(frame.array), only.checks, run)
+            found = only.device.start(only.kernels, only.words(frame.array), run)
             run.outcomes.append(faults.Outcome(only.steps, found, origins=self._origins))
             self._note(run, made)
             return made

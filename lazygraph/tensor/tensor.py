@@ -69,7 +69,7 @@ class Tensor(Operators):
     def _make(
         storage: AnyStorage, view: View, dtype: DType, device: Device, packing: Packing = None
     ) -> Tensor:
-        is_quantized = packing is not None and isinstance(packing, Encoding)
+        is_quantized = isinstance(packing, Encoding)
         tensor = object.__new__(quantized.QuantizedTensor if is_quantized else Tensor)
         tensor._storage, tensor._view, tensor._packing = storage, view, packing
         tensor.dtype, tensor.device = dtype, device

@@ -60,7 +60,7 @@ class Jitted:
         return Jitted(copy.deepcopy(self._function, memo), self._waits)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if tracing.trace or tracing.recording or not settings.replay:
+        if tracing.is_active or not settings.replay:
             structure, leaves = flatten(args, kwargs)
             if (tensors := uploaded(leaves)) is not leaves:
                 args, kwargs = unflatten(structure, tensors)
