@@ -79,7 +79,7 @@ def give_account(schedule: Schedule, origins: Sequence[Origin | None]) -> Accoun
     distinct = len({step.program for step in steps})
     summary = (
         f"{_counted(len(steps), 'kernel')} ({distinct:,} distinct), "
-        f"{_counted(schedule.dependencies.number_of_edges(), 'edge')}; "
+        f"{_counted(sum(map(len, schedule.edges)), 'edge')}; "
         f"allocates {size_of(schedule.peak_bytes)}, "
         f"of which temporaries share {size_of(sum(schedule.arenas.values()))}"
     )
@@ -119,7 +119,7 @@ class _Teller:
         nodes = [step.node] if is_staged else self._computed(step)
         counts = Counter(_operation(self.graph[node]) for node in nodes)
         lines = dict.fromkeys(line_of(self.origins[node]) for node in nodes)
-        edges = sorted(self.schedule.dependencies.pred[number].items())
+        edges = sorted(self.schedule.edges[number].items())
         return KernelAccount(
             step.name,
             self.schedule.slots[step.pointers[0][0]].device.name,
@@ -129,8 +129,8 @@ class _Teller:
             self._touches(number, writes=True),
             [
                 Wait(earlier, kind, self._reason(earlier, number, kind))
-                for earlier, edge in edges
-                for kind in sorted(edge["kinds"])
+                for earlier, kinds in edges
+                for kind in sorted(kinds)
             ],
         )
 

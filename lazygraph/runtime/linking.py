@@ -172,7 +172,7 @@ def _table(schedule: Schedule, device: Device, numbers: list[int], layout: Frame
         if step.program.can_fail:
             checks.append(Check(len(kernels), len(words) + HEADER))
         kernels.append(device.kernel(step.program))
-        waits = not phase.isdisjoint(schedule.dependencies.pred[number])
+        waits = not phase.isdisjoint(schedule.edges[number])
         if waits:
             phase.clear()
         phase.add(number)

@@ -6,11 +6,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..settings import settings
 from .arrange import arrange
-from .dependencies import find_dependencies
+from .dependencies import Edges, find_dependencies
 from .fuse import fuse
 from .graph import Graph
 from .inline import inline_producers
@@ -19,9 +19,6 @@ from .phases import find_phases
 from .steps import Slot, Step, make_steps
 from .verify import verify
 
-if TYPE_CHECKING:
-    import networkx as nx
-
 
 @dataclass
 class Schedule:
@@ -29,7 +26,7 @@ class Schedule:
     steps: list[Step]
     slots: list[Slot]
     slot_of: dict[int, int]
-    dependencies: nx.DiGraph[int]
+    edges: Edges
     arenas: dict[Any, int]  # bytes, for each device
 
     @property
@@ -43,8 +40,8 @@ def schedule(graph: Graph) -> Schedule:
     fusion.layouts = arrange(graph, fusion)
     made = make_steps(graph, fusion)
     inline_producers(made)
-    dependencies, phases = find_phases(made, find_dependencies(made))
-    arenas = plan_memory(made, dependencies, phases, reuse=settings.planner)
+    edges, phases = find_phases(made, find_dependencies(made))
+    arenas = plan_memory(made, edges, phases, reuse=settings.planner)
     if settings.verify:
-        verify(graph, made, dependencies)
-    return Schedule(graph, made.steps, made.slots, made.slot_of, dependencies, arenas)
+        verify(graph, made, edges)
+    return Schedule(graph, made.steps, made.slots, made.slot_of, edges, arenas)

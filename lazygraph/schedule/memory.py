@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .dependencies import add_edge
+from .dependencies import Edges, add_edge
 from .freelist import FreeList, padded
 from .steps import Slot, Steps
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 _UNBOUNDED = 1 << 62
 _NOBODY = -1
@@ -46,9 +43,7 @@ class _Tenants:
         return evicted
 
 
-def plan_memory(
-    made: Steps, graph: nx.DiGraph[int], phases: list[int], reuse: bool
-) -> dict[Any, int]:
+def plan_memory(made: Steps, edges: Edges, phases: list[int], reuse: bool) -> dict[Any, int]:
     users = _users_of_temporaries(made)
     arenas: dict[Any, FreeList] = defaultdict(lambda: FreeList(_UNBOUNDED))
     tenants: dict[Any, _Tenants] = defaultdict(_Tenants)
@@ -71,7 +66,7 @@ def plan_memory(
             for slot in dead:
                 arenas[slot.device].give(slot.offset or 0, padded(slot.nbytes))
             dead.clear()
-    order_reuse(graph, handovers, users)
+    order_reuse(edges, handovers, users)
     return dict(sizes)
 
 
@@ -85,17 +80,14 @@ def _users_of_temporaries(made: Steps) -> _Users:
     return users
 
 
-def order_reuse(graph: nx.DiGraph[int], handovers: list[_Handover], users: _Users) -> None:
+def order_reuse(edges: Edges, handovers: list[_Handover], users: _Users) -> None:
     """The last steps to use a slot precede the first to use the next one in its memory."""
-    last = {
-        slot: [n for n in steps if steps.keys().isdisjoint(graph.succ[n])]
-        for slot, steps in users.items()
-    }
-    first = {
-        slot: [n for n in steps if steps.keys().isdisjoint(graph.pred[n])]
-        for slot, steps in users.items()
-    }
+    first, last = {}, {}
+    for slot, steps in users.items():
+        awaited = {n: edges[n].keys() & steps.keys() for n in steps}
+        first[slot] = [n for n in steps if not awaited[n]]
+        last[slot] = steps.keys() - set().union(*awaited.values())
     for old, new in handovers:
         for earlier in last[old]:
             for later in first[new]:
-                add_edge(graph, earlier, later, "WAW" if users[old][earlier] else "WAR")
+                add_edge(edges, earlier, later, "WAW" if users[old][earlier] else "WAR")

@@ -5,12 +5,8 @@ Needs: steps and their dependencies. Leaves: both, renumbered phase by phase, an
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from .dependencies import Edges
 from .steps import Steps
-
-if TYPE_CHECKING:
-    import networkx as nx
 
 # The earlier a step runs the longer its result is held, so it moves up only this many phases, and
 # only into one that has made fewer than this many bytes of temporaries.
@@ -18,19 +14,14 @@ _REACH = 4
 _ROOM = 8 << 20
 
 
-def find_phases(made: Steps, graph: nx.DiGraph[int]) -> tuple[nx.DiGraph[int], list[int]]:
-    import networkx as nx
-
-    phases = _assign(made, graph)
+def find_phases(made: Steps, edges: Edges) -> tuple[Edges, list[int]]:
+    phases = _assign(made, edges)
     order = sorted(range(len(phases)), key=phases.__getitem__)
     place = made.keep(order)
-    renumbered: nx.DiGraph[int] = nx.DiGraph()
-    renumbered.add_nodes_from(range(len(order)))
-    renumbered.add_edges_from((place[a], place[b], data) for a, b, data in graph.edges(data=True))
-    return renumbered, sorted(phases)
+    return [{place[n]: kinds for n, kinds in edges[old].items()} for old in order], sorted(phases)
 
 
-def _assign(made: Steps, graph: nx.DiGraph[int]) -> list[int]:
+def _assign(made: Steps, edges: Edges) -> list[int]:
     """The earliest phase that each step may have, within the limits above."""
     phases: list[int] = []
     filled = [0]  # bytes, for each phase so far
@@ -39,7 +30,7 @@ def _assign(made: Steps, graph: nx.DiGraph[int]) -> list[int]:
         written = step.written
         fresh = (made.slots[slot] for slot in written if slot not in last_write)
         nbytes = sum(slot.nbytes for slot in fresh if slot.is_temporary)
-        bounds = [phases[earlier] + 1 for earlier in graph.pred[number]]
+        bounds = [phases[earlier] + 1 for earlier in edges[number]]
         bounds += [last_write.get(slot, 0) for slot in written]
         phase = max(0, len(filled) - 1 - _REACH, *bounds)
         while phase < len(filled) - 1 and filled[phase] + nbytes > _ROOM:

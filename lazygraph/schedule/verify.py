@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from functools import cached_property
 from itertools import pairwise, product
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -18,6 +19,7 @@ import numpy as np
 from ..errors import CompilerError
 from ..ir.region import Region
 from ..ir.uop import Op
+from .dependencies import Edges, as_digraph
 from .graph import Graph, Role, replacements
 from .steps import Steps
 
@@ -39,8 +41,8 @@ class _Family(NamedTuple):
     members: list[_Family]  # which all precede it
 
 
-def verify(graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
-    verifier = _Verifier(graph, made, dependencies)
+def verify(graph: Graph, made: Steps, edges: Edges) -> None:
+    verifier = _Verifier(graph, made, edges)
     verifier.check_states()
     verifier.check_held()
     verifier.check_hazards()
@@ -48,10 +50,10 @@ def verify(graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
 
 
 class _Verifier:
-    def __init__(self, graph: Graph, made: Steps, dependencies: nx.DiGraph[int]) -> None:
-        self.graph, self.made, self.dependencies = graph, made, dependencies
+    def __init__(self, graph: Graph, made: Steps, edges: Edges) -> None:
+        self.graph, self.made, self.edges = graph, made, edges
         self.before = [0] * len(made.steps)  # bit k of a step: the one k earlier must precede it
-        for earlier, later in sorted(dependencies.edges, key=lambda edge: edge[1]):
+        for earlier, later in ((n, later) for later, awaited in enumerate(edges) for n in awaited):
             if earlier >= later:
                 raise CompilerError(f"kernel {later} is listed before {earlier}, which it needs")
             if later - earlier < _WINDOW:
@@ -78,15 +80,19 @@ class _Verifier:
     def plainly_precedes(self, first: _Touch, second: _Touch) -> bool:
         """Exact within the window. Beyond it, only an edge between the two counts."""
         if (distance := second.step - first.step) >= _WINDOW:
-            return self.dependencies.has_edge(first.step, second.step)
+            return first.step in self.edges[second.step]
         return distance > 0 and bool(self.before[second.step] >> distance & 1)
 
-    def require_order(self, first: _Touch, second: _Touch, place: str) -> None:
-        import networkx as nx
+    @cached_property
+    def digraph(self) -> nx.DiGraph[int]:
+        return as_digraph(self.edges)
 
+    def require_order(self, first: _Touch, second: _Touch, place: str) -> None:
         if self.plainly_precedes(first, second):
             return
-        if first.step >= second.step or not nx.has_path(self.dependencies, first.step, second.step):
+        import networkx as nx
+
+        if first.step >= second.step or not nx.has_path(self.digraph, first.step, second.step):
             self.fail(first, second, place, "they need an edge")
 
     def fail(self, first: _Touch, second: _Touch, place: str, fix: str) -> NoReturn:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..schedule import Schedule
+from ..schedule.dependencies import as_digraph
 from ..settings import configure
 from ..tensor import Tensor
 from ..tensor.core.evaluate import ordering
@@ -37,7 +38,8 @@ def scrambled(seed: int | None, **switches: bool) -> Iterator[None]:
             ranks.reverse()
         elif seed is not None:
             generator.shuffle(ranks)
-        return list(nx.lexicographical_topological_sort(schedule.dependencies, ranks.__getitem__))
+        graph = as_digraph(schedule.edges)
+        return list(nx.lexicographical_topological_sort(graph, ranks.__getitem__))
 
     before, ordering.choose = ordering.choose, choose
     try:

@@ -217,12 +217,16 @@ def test_the_verifier_misses_no_edge_that_is_needed(patch, window):
             x[target] = generator.choice([total, 1, 1])
         lg.plan(x, total)
     assert len(calls) == 15
+
+    def edges_of(digraph):
+        return [dict.fromkeys(digraph.pred[later], ()) for later in range(len(digraph))]
+
     for graph, made, edges in calls:
-        needed = nx.transitive_reduction(edges)
-        verify_module.verify(graph, made, needed)
+        needed = nx.transitive_reduction(whole := dependencies.as_digraph(edges))
+        verify_module.verify(graph, made, edges_of(needed))
         for edge in needed.edges:
             with pytest.raises(CompilerError, match="they need an edge"):
-                verify_module.verify(graph, made, nx.restricted_view(edges, [], [edge]))
+                verify_module.verify(graph, made, edges_of(nx.restricted_view(whole, [], [edge])))
 
 
 def test_regions_that_the_verifier_takes_to_interleave_share_no_byte():

@@ -44,6 +44,11 @@ def test_importing_opens_no_device():
     assert "lazygraph" in loaded and not {"llvmlite", "pyopencl", "networkx"} & set(loaded)
 
 
+def test_evaluating_imports_no_graph_library():
+    code = "import sys, lazygraph as lg; x = lg.ones((9, 9)); (x @ x @ x).sum().item()"
+    assert "networkx" not in python(f"{code}; print(*sys.modules)")
+
+
 # Forks and threads
 
 

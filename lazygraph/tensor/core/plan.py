@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING
 from ...errors import StaleError, TraceError
 from ...ir.region import Region
 from ...ir.uop import Op
+from ...schedule.dependencies import as_digraph
 from ...schedule.steps import Step
 from ..tensor import Tensor
 from .evaluate import Evaluation, gather, lock
@@ -93,9 +94,7 @@ class Plan:
     @cached_property
     def graph(self) -> nx.DiGraph[int]:
         """Over indices into `kernels`. Each edge has a set of `kinds`: RAW, WAR, WAW or AFTER."""
-        from copy import deepcopy
-
-        return deepcopy(self._evaluation.schedule.dependencies)
+        return as_digraph(self._evaluation.schedule.edges)
 
     def explain(self, file: IO[str] | None = None) -> None:
         """Print the kernels: what each fuses, from which lines, what it touches and waits for."""
@@ -134,7 +133,7 @@ class Plan:
         distinct = {(k._step.program, k.device): k for k in self.kernels}  # to lower each once
         twins = (distinct[k._step.program, k.device] for k in self.kernels)
         listings = [Listing(twin.program, twin.source) for twin in twins]
-        return page(self._account(), self._evaluation.schedule.dependencies, listings)
+        return page(self._account(), as_digraph(self._evaluation.schedule.edges), listings)
 
     def _buffer_of(self, storage: Storage) -> int | None:
         state = storage.state
@@ -161,7 +160,7 @@ class Plan:
         if sorted(order) != list(range(count := len(schedule.steps))):
             raise ValueError(f"run: the order must list each of the {count} kernels once")
         when = {kernel: at for at, kernel in enumerate(order)}
-        for first, second in schedule.dependencies.edges:
+        for first, second in as_digraph(schedule.edges).edges:
             if when[first] > when[second]:
                 raise ValueError(f"run: kernel {first} must come before kernel {second}")
         return order

@@ -109,7 +109,7 @@ class _Reader:
             start = at + 8
             if start > end or (at := start + length_at(data, at)[0]) > end:
                 self.overrun()
-            found.append(data[start:at].decode(errors="replace"))
+            found.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return found
 
