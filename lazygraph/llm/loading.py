@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +48,10 @@ def load(
         kind, divide = parallel.ParallelModel, parallel.divide
     device = lg.get_device(device)
     config, weights, read_vocabulary = read(path_or_repo)
-    with Uncollected(), ThreadPoolExecutor(1) as thread:
+    with Uncollected():
         decoder = build(config, device)
-        vocabulary = thread.submit(read_vocabulary)  # beside the weights, which need little Python
         placing.fill(decoder, config, weights, exact, quantize, divide)
-        return kind(decoder, *vocabulary.result(), max_context, exact)
+        return kind(decoder, *read_vocabulary(), max_context, exact)
 
 
 def read(path_or_repo: str | os.PathLike[str]) -> Checkpoint:

@@ -20,4 +20,4 @@ class Checkpoint(NamedTuple):
 
     config: Config
     weights: Weights
-    vocabulary: Callable[[], Vocabulary]  # which can take as long as reading the weights
+    vocabulary: Callable[[], Vocabulary]  # slow, and it holds up all other Python threads

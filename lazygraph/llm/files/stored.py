@@ -78,7 +78,7 @@ def runs(numbers: np.ndarray, length: int) -> np.ndarray:
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A mapping of its own, so that its pages leave the process as soon as it is dropped."""
     with reading(path):
-        return np.asarray(np.memmap(path, dtype, "c", offset, shape))
+        return np.asarray(np.memmap(str(path), dtype, "c", offset, shape))
 
 
 def stack(parts: Sequence[Stored]) -> Stored:
