@@ -107,7 +107,11 @@ def identity(op: Math, dtype: DType) -> Number:
 def _operator(op: Math, swap: bool = False) -> Any:
     if swap:
         return lambda self, other: self._apply(op, other, self)
-    return lambda self, *other: self._apply(op, self, *other)
+    return lambda self, other: self._apply(op, self, other)
+
+
+def _prefix(op: Math) -> Any:
+    return lambda self: self._apply(op, self)
 
 
 class Operators:
@@ -118,7 +122,7 @@ class Operators:
     def _apply(self, op: Math, *operands: Any) -> Self:
         raise NotImplementedError
 
-    __neg__, __abs__, __invert__ = _operator(Math.NEG), _operator(Math.ABS), _operator(Math.NOT)
+    __neg__, __abs__, __invert__ = _prefix(Math.NEG), _prefix(Math.ABS), _prefix(Math.NOT)
     __add__, __radd__ = _operator(Math.ADD), _operator(Math.ADD, swap=True)
     __sub__, __rsub__ = _operator(Math.SUB), _operator(Math.SUB, swap=True)
     __mul__, __rmul__ = _operator(Math.MUL), _operator(Math.MUL, swap=True)

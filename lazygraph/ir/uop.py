@@ -55,7 +55,7 @@ EFFECTS = frozenset({Op.STORE, Op.CALL, Op.ORDER})
 # How many calls up the user's line is at the least, since looking at a frame takes 0.1 µs. The
 # nodes that have none are no work of their own, and most operations make several.
 _ORIGIN_DEPTHS = dict.fromkeys(set(Op) - {Op.BUFFER, Op.CONST, Op.VIEW, Op.AFTER, Op.PLACE}, 3)
-_ORIGIN_DEPTHS[Op.MATH] = 6
+_ORIGIN_DEPTHS[Op.MATH] = 7
 
 
 class Ramp(NamedTuple):
@@ -153,7 +153,7 @@ class UOp:
         key = (op, src, arg, shape, dtype, device)
         if (known := _interned.get(key)) and (node := known()):
             return node
-        node = UOp(*key)
+        node = UOp(op, src, arg, shape, dtype, device)
         node._key, _interned[key] = key, node.reference
         return node
 

@@ -133,7 +133,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, device: Any = None) -> 
     except (OverflowError, ValueError) as error:
         raise type(error)(f"full: {fill_value} does not fit in {dtype}") from None
     view = View.of(()).broadcast(shape)
-    return Tensor._computed(Op.VIEW, (source,), view, shape, dtype, device).copy()
+    with lock:
+        return Tensor._computed(Op.VIEW, (source,), view, shape, dtype, device).copy()
 
 
 def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -191,7 +192,8 @@ def arange(
     if not -(2**63) <= min(ends) <= max(ends) < 2**64:
         raise OverflowError(f"arange: the numbers from {start} to {stop} do not fit in 64 bits")
     dtype = _or_default(dtype, int)
-    return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
+    with lock:
+        return Tensor._computed(Op.ARANGE, (), Ramp(start, step), shape, dtype, get_device(device))
 
 
 def linspace(

@@ -23,7 +23,6 @@ from .kernel import checks
 from .tensor import Tensor
 
 _SCALARS = (bool, int, float, Symbol)
-_PREPARED = frozenset({Tensor, *_SCALARS})
 OPERANDS = (Tensor, *_SCALARS, np.ndarray, np.generic, list, tuple)
 _MATH, _POW = Op.MATH, Math.POW  # Python 3.11 takes long to find an enum's member
 
@@ -57,12 +56,14 @@ def _kind(operand: Any) -> DType | type:
 
 def _setting(op: Math, operands: Sequence[Any]) -> tuple[Shape, Device]:
     """The result's shape and device. Mostly the tensors agree on both, which is quick to see."""
-    found = set()
+    found = None
     for x in operands:
         if isinstance(x, Tensor):
-            found.add((x._view.shape, x.device))
-    if len(found) == 1:
-        return found.pop()
+            if found and found != (x._view.shape, x.device):
+                break
+            found = x._view.shape, x.device
+    else:
+        return found or ((), get_device())
     device = common_device(op.value, operands)
     given = (x._view.shape for x in operands if isinstance(x, Tensor))
     return shapes.broadcast(op.value, *given), device
@@ -93,14 +94,25 @@ def _record(op: Math, operands: Sequence[Any], inputs: tuple[DType, ...], result
 
 
 def apply(op: Math, *operands: Any) -> Tensor:
-    if not _PREPARED.issuperset(map(type, operands)):
-        device = common_device(op.value, operands)
-        operands = tuple(prepare(operand, device) for operand in operands)
+    return apply_to(op, operands)
+
+
+def apply_to(op: Math, operands: tuple[Any, ...]) -> Tensor:
+    """For operators and functions, since a call that spreads a tuple takes far longer."""
+    kinds: list[DType | type] = []
+    for x in operands:
+        if isinstance(x, Tensor):
+            kinds.append(x.dtype)
+        elif isinstance(x, _SCALARS) and not isinstance(x, np.generic):
+            kinds.append(_kind(x))
+        else:
+            device = common_device(op.value, operands)
+            return apply_to(op, tuple(prepare(operand, device) for operand in operands))
     if op in COMPARISONS:
         return _compare(op, *operands)
     if op is _POW:
         return _power(*operands)
-    inputs, result = signature(op, *map(_kind, operands))
+    inputs, result = signature(op, *kinds)
     return _record(op, operands, inputs, result)
 
 
@@ -178,12 +190,16 @@ def astype(x: Any, dtype: Any, *, copy: bool = True, device: Any = None) -> Tens
     x = x if device is None else x.to_device(device)
     if dtype == x.dtype:
         return x.copy() if copy else x
-    return _record(Math.CAST, [x], (x.dtype,), dtype)
+    return _retyped(Math.CAST, x, dtype)
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
     """The same bits as another type of that size. Unlike a view, it does not end fusion."""
-    return _record(Math.BITCAST, [x], (x.dtype,), dtype)
+    return _retyped(Math.BITCAST, x, dtype)
+
+
+def _retyped(op: Math, x: Tensor, dtype: DType) -> Tensor:
+    return _record(op, [x], (x.dtype,), dtype)
 
 
 def result_type(*items: Any) -> DType:
@@ -200,7 +216,7 @@ def result_type(*items: Any) -> DType:
 
 def _unary(op: Math) -> Callable[[Any], Tensor]:
     def function(x: Any, /) -> Tensor:
-        return apply(op, x)
+        return apply_to(op, (x,))
 
     function.__name__ = function.__qualname__ = op.value
     return function
@@ -208,7 +224,7 @@ def _unary(op: Math) -> Callable[[Any], Tensor]:
 
 def _binary(op: Math, swap: bool = False) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        return apply(op, x2, x1) if swap else apply(op, x1, x2)
+        return apply_to(op, (x2, x1) if swap else (x1, x2))
 
     function.__name__ = function.__qualname__ = (
         op.value.replace("less", "greater") if swap else op.value

@@ -18,7 +18,6 @@ from ..ir.symbol import wrap
 from ..ir.uop import Op, UOp
 from ..ir.view import Shape, View
 from ..runtime.device import Device
-from .core.evaluate import lock
 from .core.storage import AnyStorage, Storage
 
 Packing = View | Encoding | None
@@ -87,10 +86,10 @@ class Tensor(Operators):
     def _computed(
         op: Op, src: tuple[UOp, ...], arg: Any, shape: Shape, dtype: DType, device: Device
     ) -> Tensor:
-        with lock:
-            if 0 in shape:
-                return Tensor._of(UOp(Op.EMPTY, (), None, shape, dtype, device))
-            return Tensor._of(UOp.shared(op, src, arg, shape, dtype, device))
+        """The caller holds the lock, as it must from when it takes its sources' values."""
+        if 0 in shape:
+            return Tensor._of(UOp(Op.EMPTY, (), None, shape, dtype, device))
+        return Tensor._of(UOp.shared(op, src, arg, shape, dtype, device))
 
     def _with(self, view: View, dtype: DType | None = None) -> Tensor:
         """Another view of the same storage."""
@@ -113,7 +112,7 @@ class Tensor(Operators):
         for operand in operands:
             if not isinstance(operand, elementwise.OPERANDS):
                 return NotImplemented
-        return elementwise.apply(op, *operands)
+        return elementwise.apply_to(op, operands)
 
     __hash__ = object.__hash__
 

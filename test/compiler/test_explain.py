@@ -94,6 +94,8 @@ def test_the_same_work_from_two_lines_is_one_cached_plan_with_its_own_lines():
     [
         lambda x: lg.astype(x, lg.int32),
         lambda x: x.astype(lg.int32) + x,
+        lambda x: lg.tanh(x),
+        lambda x: lg.add(x, x[0]),
         lambda x: lg.where(x > 0, x, 1),
         lambda x: lg.matmul(x, x),
         lambda x: x.contiguous(),
