@@ -122,6 +122,21 @@ def test_a_lazy_reader_keeps_what_a_replay_overwrites(make):
         make.check(tensor, [value])
 
 
+def test_state_that_only_replays_have_met_for_a_while_is_still_guarded(make):
+    state = make([0])
+    step = lg.jit(lambda: state.assign(state + 1))
+    seen, places = [], []
+    for look in (lambda: seen.append(state * 1), lambda: places.append(state.uop)) * 2:
+        for _ in range(3):
+            step()
+        look()
+    step()
+    for tensor, value in zip([*seen, state], [3, 9, 13]):
+        make.check(tensor, [value])
+    with pytest.raises(lg.StaleError):
+        lg.Tensor(places[-1].after(places[-1].store(places[0])))
+
+
 def test_a_refilled_host_array(make):
     total, host = make([0]), make.array([0])
     add = lg.jit(lambda chunk: total.assign(total * 10 + chunk))

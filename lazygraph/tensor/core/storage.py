@@ -63,6 +63,7 @@ class _Counter:
 
 tracing = _Tracing()
 captured_moves = _Counter()  # While this stands still, no captured storage has changed its buffer.
+captured_uses = _Counter()  # And while this does, none has been met by anything but a replay.
 
 
 class Storage:
@@ -86,6 +87,8 @@ class Storage:
     def use(self) -> Storage:
         """Every read and write starts here, so that `jit` sees it."""
         self.uses += 1
+        if self.is_captured:
+            captured_uses.count += 1
         trace = tracing.trace
         if trace is not None and self not in trace.born:
             trace.enter(self)

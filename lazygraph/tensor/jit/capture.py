@@ -11,7 +11,7 @@ from ...ir.integers import Variable
 from ...ir.uop import Op, UOp, ancestors
 from ...runtime.executable import Executable
 from ..core.evaluate import Evaluation, evaluate
-from ..core.storage import Storage, Trace, captured_moves
+from ..core.storage import Storage, Trace, captured_moves, captured_uses
 from ..tracing import trees
 from .arguments import Arguments, fill
 from .results import Results
@@ -48,6 +48,13 @@ def _upload_constants(trace: Trace, roots: list[UOp]) -> None:
     evaluate([node for node in uploads if node.src[0] not in inputs and node not in written])
 
 
+def _claim(storage: Storage) -> None:
+    """Make ready a storage that a replay overwrites."""
+    if storage.state.users or storage.state.holders > 1:
+        storage.claim()
+    storage.version += 1
+
+
 class _Values(dict[Variable, Any]):
     """A call's values. A variable that was bound inside the function keeps its own."""
 
@@ -67,7 +74,6 @@ class Capture:
         self._reached = set(trace.captured)
         self._aliases = [s if s in self._reached else None for s in arguments.storages]
         written = [at for at, s in enumerate(inputs) if s.version != trace.initial[s].version]
-        self._writes = bool(written)
         self._written_arguments = [at for at in written if at < count]
         self._written_captured = [inputs[at] for at in written if at >= count]
 
@@ -77,7 +83,7 @@ class Capture:
         self._captured_slots = [(slot, inputs[at]) for slot, at in given if at >= count]
         # Data that the function itself made, by `asarray`, is an input that never changes.
         self._constants = [(s, x.buffer) for s, x in evaluation.given.items() if x not in number]
-        self._frame, self._moves = executable.frame(()), -1
+        self._frame, self._moves, self._uses = executable.frame(()), -1, -1
 
         # Each of the plan's variables comes from an argument, or was bound inside the function.
         self._traced, planned = traced.variables, evaluation.variables
@@ -102,8 +108,12 @@ class Capture:
         for storage in storages:
             if storage.state.buffer is None:
                 evaluate([storage.state for storage in storages])
-        if self._writes:
-            self._claim(storages)
+        for at in self._written_arguments:
+            _claim(storages[at])
+        if self._uses != captured_uses.count:  # otherwise they are as the last replay left them
+            for storage in self._written_captured:
+                _claim(storage)
+            self._uses = captured_uses.count
         if self._moves != captured_moves.count:
             self._rebind()
         given = []
@@ -116,17 +126,6 @@ class Capture:
         if self._switches is not None:
             self._switches.leave()
         return self._results.of(arguments, buffers)
-
-    def _claim(self, arguments: list[Storage]) -> None:
-        """Make ready all that the replay overwrites."""
-        written = self._written_captured
-        if self._written_arguments:
-            written = [*written, *map(arguments.__getitem__, self._written_arguments)]
-        for storage in written:
-            state = storage.state
-            if state.users or state.holders > 1:
-                storage.claim()
-            storage.version += 1
 
     def _values(self, arguments: Arguments) -> dict[Variable, int]:
         """The plan's run-time integers, once they have passed the checks that the trace made."""
