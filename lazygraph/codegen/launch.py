@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    entry: int  # see `Kernel`; an OpenCL kernel has its error word here
+    entry: int  # see `Kernel`
     tasks: int
     waits: int  # 1 if all earlier rows must be done before this one starts
     words: int  # in the record

@@ -26,7 +26,7 @@ from .device import Buffer, Device, Kernel, Slab
 from .native import load_native
 from .pool import finish, pool
 from .status import Written
-from .table import Check, Failures, rows
+from .table import Failures, rows
 
 _SLAB_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20
@@ -79,10 +79,8 @@ class CPU(Device):
         finish(buffer.status)
         return buffer.slab.memory[buffer.offset + offset :][:nbytes]
 
-    def run(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> Failures:
-        errors = np.zeros(len(kernels), np.int32) if checks else None
+    def run(self, kernels: Sequence[Kernel], table: np.ndarray, can_fail: bool) -> Failures:
+        errors = np.zeros(len(kernels), np.int32) if can_fail else None
         pool(settings.threads).run(table, len(kernels), errors, self._scratch)
         return [] if errors is None else errors.nonzero()[0].tolist()
 
@@ -91,9 +89,7 @@ class CPU(Device):
         needs = kernels, [slab.memory for slab in self.slabs]
         return pool(settings.threads).start(table, len(kernels), self._scratch, written, needs)
 
-    def time(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> tuple[Failures, list[float]]:
+    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[Failures, list[float]]:
         workers, errors, seconds = pool(settings.threads), np.zeros(len(kernels), np.int32), []
         finish()  # or the first row would be charged for it
         for number, (at, _) in enumerate(rows(table.tolist())):

@@ -20,7 +20,7 @@ from ..settings import settings
 from .cache import Recent
 from .interrupts import Uninterrupted
 from .status import Status
-from .table import Check, Failures
+from .table import Failures
 
 _SMALL_BYTES = 4 << 20
 _SPARE_BYTES = 1 << 30  # of empty slabs that are kept, since fresh memory is slow to touch
@@ -53,7 +53,7 @@ class Kernel:
     program: Program
     code: Code
     handle: Any  # what keeps it loaded
-    entry: int = 0  # its function's address on a CPU; on OpenCL this word is the error word
+    entry: int = 0  # its function's address, on a CPU
 
 
 class Device(ABC):
@@ -175,15 +175,11 @@ class Device(ABC):
         return
 
     @abstractmethod
-    def run(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> Failures:
+    def run(self, kernels: Sequence[Kernel], table: np.ndarray, can_fail: bool) -> Failures:
         """Run a table, a row for each kernel."""
 
     @abstractmethod
-    def time(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> tuple[Failures, list[float]]:
+    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[Failures, list[float]]:
         """Like `run`, and also give each row's seconds."""
 
     @abstractmethod

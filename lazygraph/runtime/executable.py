@@ -46,7 +46,7 @@ class Executable:
         self._frame = self.frame(())
         self._demands = [Demand() for _ in self.fresh]
         self._is_asynchronous = any(slot.device.is_asynchronous for slot in schedule.slots)
-        self._can_fail = any(isinstance(part, Table) and part.checks for part in self._parts)
+        self._can_fail = any(isinstance(part, Table) and part.can_fail for part in self._parts)
         self._origins: Sequence[Origin | None] = [None] * len(schedule.graph)
         is_native = [isinstance(part, Table) and not part.collectives for part in self._parts]
         self._is_one_call = is_native == [True]
@@ -78,7 +78,7 @@ class Executable:
                 return self._run_parts(frame, given, self._fill(frame, given, values))
         made = self._fill(frame, given, values)
         only: Any = self._parts[0]
-        only.device.run(only.kernels, only.words(frame.array), ())
+        only.device.run(only.kernels, only.words(frame.array), False)
         return made
 
     def start(self, given: Given, values: Mapping[Any, int], frame: Frame) -> list[Buffer]:
@@ -123,7 +123,7 @@ class Executable:
             if profile.active:
                 found = self._timed(part, table)
             else:
-                found = part.device.run(part.kernels, table, part.checks)
+                found = part.device.run(part.kernels, table, part.can_fail)
             if found:
                 outcomes.append(faults.Outcome(part.steps, found, origins=self._origins))
             if part.collectives and relay.received:
@@ -168,7 +168,7 @@ class Executable:
         buffers[owner].device.upload(buffers[owner], data, start)
 
     def _timed(self, part: Table, table: np.ndarray) -> Failures:
-        failed, times = part.device.time(part.kernels, table, part.checks)
+        failed, times = part.device.time(part.kernels, table)
         words, began = table.tolist(), time.perf_counter() - sum(times)
         for number, (at, _), seconds in zip(part.steps, rows(words), times):
             step = self.schedule.steps[number]

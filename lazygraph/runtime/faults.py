@@ -31,6 +31,8 @@ from .device import Buffer
 from .status import Fault, Status
 from .table import Failures
 
+_MOST_LOGGED = 256  # runs; a device may keep its error words until they are asked for
+
 
 class Message(str):
     """Every mark that comes from one failure shares this."""
@@ -108,9 +110,9 @@ def report(buffer: Buffer) -> None:
 
 
 def record(run: Run) -> None:
-    """Log a run, and settle those that need no waiting."""
+    """Log a run, and settle those that need no waiting or have waited for long enough."""
     log.append(run)
-    while log and all(map(_is_known, (oldest := log[0]).outcomes)):
+    while log and (all(map(_is_known, (oldest := log[0]).outcomes)) or len(log) > _MOST_LOGGED):
         _settle(oldest)
 
 

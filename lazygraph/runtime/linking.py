@@ -24,7 +24,6 @@ from ..schedule import Schedule
 from ..schedule.steps import Step
 from ..settings import settings
 from .device import Device, Kernel
-from .table import HEADER, Check
 
 Owner = int | Device  # of a buffer: a slot, or the device whose arena it is
 
@@ -91,7 +90,7 @@ class Table:
     kernels: list[Kernel]
     sources: np.ndarray  # the frame's word that each word starts from
     addends: np.ndarray | None  # for the offsets of pointers, if any has one
-    checks: list[Check]
+    can_fail: bool
     collectives: list[int]  # among its steps
 
     def words(self, frame: np.ndarray) -> np.ndarray:
@@ -164,13 +163,10 @@ def _cut_at_collectives(steps: list[Step], numbers: list[int]) -> Iterator[list[
 def _table(schedule: Schedule, device: Device, numbers: list[int], layout: FrameLayout) -> Table:
     words: list[_Word] = []
     kernels: list[Kernel] = []
-    checks = []
     phase: set[int] = set()  # the steps since the last one that waited
     for number in numbers:
         step = schedule.steps[number]
         assert step.program is not None
-        if step.program.can_fail:
-            checks.append(Check(len(kernels), len(words) + HEADER))
         kernels.append(device.kernel(step.program))
         waits = not phase.isdisjoint(schedule.edges[number])
         if waits:
@@ -179,9 +175,9 @@ def _table(schedule: Schedule, device: Device, numbers: list[int], layout: Frame
         words += _row(step, kernels[-1], waits, layout)
     sources, addends = (np.array(column, np.int64) for column in zip(*words))
     collectives = [number for number in numbers if _is_collective(schedule.steps[number])]
-    return Table(
-        device, numbers, kernels, sources, addends if addends.any() else None, checks, collectives
-    )
+    can_fail = any(kernel.program.can_fail for kernel in kernels)
+    offsets = addends if addends.any() else None
+    return Table(device, numbers, kernels, sources, offsets, can_fail, collectives)
 
 
 def _row(step: Step, kernel: Kernel, waits: bool, layout: FrameLayout) -> list[_Word]:

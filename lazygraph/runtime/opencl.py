@@ -24,9 +24,10 @@ from ..schedule.freelist import FreeList
 from ..settings import settings
 from .cache import Recent, on_disk
 from .device import Buffer, Device, Kernel, Slab
+from .error_words import ErrorWords
 from .persistent import chain
 from .staging import SLOT_BYTES, Staging
-from .table import HEADER, Check, Failures, rows
+from .table import HEADER, Failures, rows
 
 _FIRST_SLAB = 256 << 20
 _MAX_GROUPS = 1 << 20
@@ -102,6 +103,7 @@ class OpenCL(Device):
         self._staging = Staging(self._queue)
         self._table, self._spare = self._words(8), self._words(8)
         self._sent = np.empty(0, np.int64)  # what the table holds
+        self._errors = ErrorWords(self._queue, self._staging, 0)
         self._binding = 0
         self._bound: list[Slab] = []
         self._replays: Recent[_Replay] = Recent(256)
@@ -180,6 +182,7 @@ class OpenCL(Device):
 
     def expect_download(self, buffer: Buffer) -> None:
         if 0 < buffer.nbytes <= SLOT_BYTES:
+            self._errors.send()  # which say whether it is spoilt
             place = (buffer.slab.memory, buffer.offset, buffer.nbytes)
             buffer.status.copy = self._staging.read(self.queue, *place, np.copy)
             self.queue.flush()
@@ -200,6 +203,8 @@ class OpenCL(Device):
         if len(table) > len(self._sent) or self._bound != self.slabs:
             self._sent = np.full(max(2 * len(table), len(self._sent)), _UNKNOWN, np.int64)
             self._table = self._words(self._sent.nbytes)
+            self._errors.send()
+            self._errors = ErrorWords(self.queue, self._staging, len(self._sent))
             self._bound, self._binding = list(self.slabs), self._binding + 1
         stale = self._sent[: len(table)] != table
         if stale[first := stale.argmax()]:
@@ -208,15 +213,18 @@ class OpenCL(Device):
             self._write(self._table, table[part], 8 * int(first))
             self._sent[part] = table[part]
 
-    def _launch(self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray) -> list[Any]:
-        """Arguments stay bound. A launch says where its record is through its global offset."""
+    def _launch(
+        self, queue: Any, kernels: Sequence[Kernel], table: np.ndarray, first_error: int
+    ) -> list[Any]:
+        """Arguments stay bound. A launch's global offsets give its record and its error word."""
         events, enqueue = [], cl.enqueue_nd_range_kernel
-        for kernel, (at, tasks) in zip(kernels, rows(table.tolist())):
+        for row, (kernel, (at, tasks)) in enumerate(zip(kernels, rows(table.tolist()))):
             launcher, threads = kernel.handle, kernel.code.threads
             if launcher.binding != self._binding:
                 self._bind(launcher)
             size = min(tasks or 1, launcher.groups) * threads
-            events.append(enqueue(queue, launcher.kernel, (size,), (threads,), (at + HEADER,)))
+            offsets = at + HEADER, first_error + row
+            events.append(enqueue(queue, launcher.kernel, (size, 1), (threads, 1), offsets))
         return events
 
     def _words(self, nbytes: int) -> Any:
@@ -224,23 +232,10 @@ class OpenCL(Device):
 
     def _bind(self, launcher: _Launcher) -> None:
         slabs = {slab.address >> SLAB_SHIFT: slab.memory for slab in self.slabs}
-        for number, argument in enumerate([*map(slabs.get, range(SLABS)), self._table]):
+        arguments = *map(slabs.get, range(SLABS)), self._table, self._errors.memory
+        for number, argument in enumerate(arguments):
             launcher.kernel.set_arg(number, argument)
         launcher.binding = self._binding
-
-    def _failures(self, checks: Sequence[Check]) -> Failures:
-        """Start to read the error words back. A kernel may have changed them in the table."""
-        if not checks:
-            return []
-        first = checks[0].record
-        self._sent[[check.record - HEADER for check in checks]] = _UNKNOWN
-
-        def failed(data: np.ndarray) -> list[int]:
-            errors = data.view(np.int64)
-            return [row for row, at in checks if errors[at - first]]
-
-        nbytes = 8 * (checks[-1].record + 1 - first)
-        return self._staging.read(self.queue, self._table, 8 * (first - HEADER), nbytes, failed)
 
     def _replay(self, kernels: Sequence[Kernel], table: np.ndarray) -> _Replay:
         """A persistent kernel is slow to build, so it waits until a table has run a few times."""
@@ -253,36 +248,34 @@ class OpenCL(Device):
                 replay.launcher = self._persistent.get(source, lambda: self._build(source))
         return replay
 
-    def run(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> Failures:
+    def run(self, kernels: Sequence[Kernel], table: np.ndarray, can_fail: bool) -> Failures:
         replay = self._replay(kernels, table) if self._can_persist and settings.persistent else None
-        if replay and replay.launcher:
-            self._send(np.concatenate([table, replay.appendix]))
-            if replay.launcher.binding != self._binding:
-                self._bind(replay.launcher)
+        launcher = replay and replay.launcher
+        self._send(np.concatenate([table, replay.appendix]) if replay and launcher else table)
+        failures = self._errors.take(len(kernels)) if can_fail else None
+        first_error = failures.first if failures else 0
+        if launcher:
+            if launcher.binding != self._binding:
+                self._bind(launcher)
             threads = Persistent.threads
-            size = self.device.max_compute_units * threads
-            cl.enqueue_nd_range_kernel(self.queue, replay.launcher.kernel, (size,), (threads,))
+            sizes = (self.device.max_compute_units * threads,), (threads,)
+            cl.enqueue_nd_range_kernel(self.queue, launcher.kernel, *sizes, (first_error,))
         else:
-            self._send(table)
-            self._launch(self.queue, kernels, table)
-        failures = self._failures(checks)
+            self._launch(self.queue, kernels, table, first_error)
         self.queue.flush()
-        return failures
+        return failures or []
 
-    def time(
-        self, kernels: Sequence[Kernel], table: np.ndarray, checks: Sequence[Check]
-    ) -> tuple[Failures, list[float]]:
+    def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[Failures, list[float]]:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         timed = cl.CommandQueue(self.queue.context, properties=profiling)
         self._send(table)
+        failures = self._errors.take(len(kernels))
         self.synchronize()
         # An idle GPU takes up to 25 µs to wake, which would count as the first kernel's.
         cl.enqueue_fill_buffer(timed, self._spare, np.zeros(1), 0, 8)
-        events = self._launch(timed, kernels, table)
+        events = self._launch(timed, kernels, table, failures.first)
         timed.finish()
-        return self._failures(checks), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
+        return failures.result(), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
 
     def synchronize(self) -> None:
         self.queue.finish()

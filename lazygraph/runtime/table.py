@@ -14,14 +14,7 @@ from .status import Later
 TASKS, WAITS, _WORDS = map(Launch._fields.index, ("tasks", "waits", "words"))
 
 
-class Check(NamedTuple):
-    """A row of a table whose kernel may meet an index out of range."""
-
-    row: int
-    record: int  # the word that its arguments start at
-
-
-Failures = list[int] | Later[list[int]]  # the rows that did
+Failures = list[int] | Later[list[int]]  # the rows that met an index out of range
 
 
 class Row(NamedTuple):

@@ -7,14 +7,14 @@ import gc
 import sys
 import threading
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 from conftest import open_opencl
 
 import lazygraph as lg
-from lazygraph.runtime import pool
+from lazygraph.runtime import error_words, faults, pool
 from lazygraph.runtime.cpu import CPU
 from lazygraph.tensor.core.evaluate import plans
 
@@ -84,6 +84,19 @@ def test_a_late_fault_reaches_what_depends_on_it_and_nothing_else():
     assert unrelated.item() == 2 and last_good.item() == 9
     with pytest.raises(IndexError):
         spoilt.item()
+
+
+def test_faults_that_nobody_asks_about_are_neither_lost_nor_passed_on(monkeypatch):
+    """Error words are used again, and the log of runs is cut short."""
+    monkeypatch.setattr(faults, "_MOST_LOGGED", 8)
+    monkeypatch.setattr(error_words, "_LEAST_WORDS", 0)
+    monkeypatch.setattr(lg.get_device(), "_sent", np.empty(0), raising=False)  # for a new table
+    follow, good, bad = follower(), lg.asarray([1]), lg.asarray([4])
+    results = [follow(good if n % 7 else bad) for n in range(100)]
+    assert len(faults.log) <= 8
+    for n, result in enumerate(results):
+        with nullcontext() if n % 7 else pytest.raises(IndexError):
+            assert result.item() == 2
 
 
 def test_queued_readers_of_a_skipped_write_raise_even_after_the_error_was_raised():

@@ -23,7 +23,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..emitter import Code
-from ..launch import HEADER
 from ..passes.spread import WARP, WARPGROUP
 from .nvidia import hidden
 from .wrappers import INLINE, OFFSET, SLAB_NAMES, SLAB_SHIFT, SLABS, entry
@@ -163,14 +162,14 @@ class Persistent:
     def _work(self) -> str:
         cases = "".join(self._case(number, code) for number, code in enumerate(self.codes))
         return f"""
-{INLINE} work(global long *table, local long *rows, local Turn *turns, local uchar *scratch) {{
+{INLINE} work(global int *errors, local long *rows, local Turn *turns, local uchar *scratch) {{
   for (int row = 0, passed = 0; row < {len(self.turns)}; row++) {{
     Turn turn = turns[row];
     int rank = rank_from(turn.first_group), id = get_local_id(0);
     if (rank >= turn.groups) continue;
     // Hide that this never changes, or each function's set-up is hoisted, and held in registers.
     __asm__ volatile("" : "+r"(id));
-    global int *error = (global int *)(table + turn.record - {HEADER});
+    global int *error = errors + get_global_offset(0) + row;
     uint record = (uint)(ulong)(rows + turn.record);
     if (turn.opens > passed) meet_keeper();
     passed = turn.needed;
@@ -242,7 +241,7 @@ class Persistent:
   {hidden(".minnctapersm 1")}
   if (uniform(id) < {_KEEPER}) {{
     {hidden(f"setmaxnreg.inc.sync.aligned.u32 {_WORKER_REGISTERS};")}
-    work(table, rows, turns, (local uchar *)scratch);
+    work(errors, rows, turns, (local uchar *)scratch);
     return;
   }}
   {hidden(f"setmaxnreg.dec.sync.aligned.u32 {_HELPER_REGISTERS};")}

@@ -1,7 +1,7 @@
 """Launchable OpenCL kernels, around the functions that the emitter writes.
 
-A kernel takes the slabs, and a table with a row for each function to run. A row is a `Launch` and
-an argument record.
+A kernel takes the slabs, a table with a row for each function to run, and the error words. A row is
+a `Launch` and an argument record.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from ...ir.integers import round_up
 from ...lang.program import Native
 from ..emitter import Code
-from ..launch import HEADER
 
 ENTRY = "launch"
 SLABS = 12
@@ -23,11 +22,11 @@ INLINE = "static inline __attribute__((always_inline)) void"
 
 def entry(threads: int) -> str:
     return f"""kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
-void {ENTRY}({_SLAB_PARAMETERS}, global long *table)"""
+void {ENTRY}({_SLAB_PARAMETERS}, global long *table, global int *errors)"""
 
 
 def launched(function: str, threads: int, scratch: int) -> str:
-    """One row, which the launch's global offset points to."""
+    """One row. The launch's global offsets point to its record and to its error word."""
     choice = "".join(f"slab == {n} ? {name} : " for n, name in enumerate(SLAB_NAMES))
     return f"""#pragma OPENCL FP_CONTRACT OFF
 #define SLABS {_SLAB_PARAMETERS}
@@ -42,7 +41,7 @@ static inline global uchar *locate(SLABS, long address) {{
   local uint4 scratch[{max(scratch // 16, 1)}] __attribute__((aligned(1024)));
   int at = get_global_offset(0);
   run(get_group_id(0), get_num_groups(0), get_local_id(0), PASS_SLABS, table + at,
-      (local uchar *)scratch, (global int *)(table + at - {HEADER}));
+      (local uchar *)scratch, errors + get_global_offset(1));
 }}
 """
 
