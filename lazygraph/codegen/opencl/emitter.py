@@ -142,8 +142,8 @@ class OpenCLEmitter(GroupEmitter):
         return [f"{self.address(access)}[{offset}]" for offset in offsets]
 
     def _vectors(self, access: Access, words: int) -> list[str]:
-        kind = f"{access.array.space.name.lower()} {_vector_type(words)}"
-        count = access.width * access.dtype.itemsize // (4 * words)
+        kind = f"{access.array.space.name.lower()} {_vector_type(access.dtype, words)}"
+        count = access.width * access.dtype.itemsize // (_word(access.dtype).itemsize * words)
         return [f"(({kind} *){self.address(access)})[{n}]" for n in range(count)]
 
     def _masks(self, access: Access) -> Sequence[str | None]:
@@ -156,7 +156,7 @@ class OpenCLEmitter(GroupEmitter):
         if not (count := _words_at_once(access)):
             places = zip(masks, self._elements(access))
             return self.register(dtype, [_masked(mask, place, "0") for mask, place in places])
-        lanes, kind, shifts = [], _vector_type(count), range(0, 32, 8 * dtype.itemsize)
+        lanes, kind, shifts = [], _vector_type(dtype, count), range(0, 32, 8 * dtype.itemsize)
         for place in self._vectors(access, count):
             name = f"v{next(self.numbers)}"
             self.line(f"{kind} {name} = {_masked(masks[0], place, f'({kind})0')};")
@@ -176,10 +176,12 @@ class OpenCLEmitter(GroupEmitter):
         """The lanes as vectors of so many words."""
         size = value.dtype.itemsize
         lanes = value.view(dtypes.unsigned(size)).code
-        parts = [f"(uint){lane} << {n * size % 4 * 8}" for n, lane in enumerate(lanes)]
-        words = [" | ".join(parts[at : at + 4 // size]) for at in range(0, len(parts), 4 // size)]
+        word = _word(value.dtype)
+        each = word.itemsize // size
+        parts = [f"({c_type(word)}){lane} << {n % each * size * 8}" for n, lane in enumerate(lanes)]
+        words = [" | ".join(parts[at : at + each]) for at in range(0, len(parts), each)]
         vectors = (", ".join(words[at : at + count]) for at in range(0, len(words), count))
-        return [f"({_vector_type(count)})({vector})" for vector in vectors]
+        return [f"({_vector_type(value.dtype, count)})({vector})" for vector in vectors]
 
     def prefetch(self, access: Access, ahead: int, is_soon: bool = True) -> None:
         """Other groups hide the latency."""
@@ -267,11 +269,16 @@ def _words_at_once(access: Access) -> int:
     is_contiguous = isinstance(access.step, int) and access.step == 1
     if is_divided or not is_contiguous or access.array.space is Space.PRIVATE:
         return 0
-    return nbytes // 4 if size < nbytes and size <= 4 else 0
+    return nbytes // _word(access.dtype).itemsize if size < nbytes else 0
 
 
-def _vector_type(words: int) -> str:
-    return f"uint{words}" if words > 1 else "uint"
+def _word(dtype: DType) -> DType:
+    """What vectors of these elements are made of."""
+    return dtypes.unsigned(max(dtype.itemsize, 4))
+
+
+def _vector_type(dtype: DType, words: int) -> str:
+    return c_type(_word(dtype)) + (str(words) if words > 1 else "")
 
 
 def _masked(mask: str | None, place: str, zero: str) -> str:
