@@ -29,6 +29,7 @@ from .spread import (
     WARP,
     Layout,
     Spread,
+    blocked,
     coalesced,
     fragments,
     held,
@@ -130,7 +131,8 @@ class Chooser:
             run = min(self.target.vector, ceil_power_of_two(volume(product.axes) // self.threads))
             if product.right.axes[-1] is product.depth:
                 run = 1  # its columns are then rows of local memory, and neighbours use other banks
-            return coalesced({axis: axis.extent for axis in product.axes}, run, self.threads, 16)
+            rows, columns = product.axes
+            return blocked(rows, columns, run, self.threads, product.left.axes[-1] is rows)
         # Rows that are reduced or multiplied again are best kept within one warp.
         (rows, columns), warps = product.axes, self.threads // WARP
         return fragments(rows, columns, warps, most_down=warps if self._is_chained(product) else 2)

@@ -1,9 +1,10 @@
-"""What a layout is, and the three families of them: vectorised, coalesced and fragments."""
+"""What a layout is, and its families: vectorised, coalesced, blocked and fragments."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...ir.integers import Int, ceil_div, ceil_power_of_two, log2, round_up
 from ...lang.axes import Axes, Axis, left_over
@@ -36,6 +37,13 @@ class Digit:
         return thread // self.stride % self.size
 
 
+class Holder(NamedTuple):
+    """Who has a position along one axis."""
+
+    thread: int
+    register: int
+
+
 @dataclass(frozen=True)
 class Spread:
     """Position `lane + run * (near + near.size * (repeat + repeats * far))` along one axis.
@@ -60,6 +68,12 @@ class Spread:
         """Where one of a thread's runs starts."""
         outer = self.far.read(thread) * self.repeats + repeat
         return (self.near.read(thread) + outer * self.near.size) * self.run
+
+    def holder(self, offset: int) -> Holder:
+        rest, lane = divmod(offset, self.run)
+        rest, near = divmod(rest, self.near.size)
+        far, repeat = divmod(rest, self.repeats)
+        return Holder(near * self.near.stride + far * self.far.stride, repeat * self.run + lane)
 
 
 Layout = dict[Axis, Spread]  # the innermost axis is last, and only it has runs
@@ -106,6 +120,23 @@ def coalesced(extents: dict[Axis, int], run: int, threads: int, widest: int = WA
     far = Digit.of(min(threads // used, ceil_power_of_two(ceil_div(runs, near[minor].size))), used)
     layout = {axis: Spread.covering(extent, 1, near[axis]) for axis, extent in extents.items()}
     return layout | {minor: Spread.covering(extents[minor], run, near[minor], far)}
+
+
+def blocked(rows: Axis, columns: Axis, run: int, threads: int, is_turned: bool) -> Layout:
+    """For a product by multiply-adds, whose pace is that of its loads from local memory.
+
+    If the left operand `is_turned`, a thread has neighbouring rows, and loads several at once.
+    Otherwise two threads in a row have the same columns, which halves the time to load those.
+    """
+    layout = coalesced({rows: rows.extent, columns: columns.extent}, run, threads, WARP // 2)
+    down, across = layout[rows], layout[columns]
+    if is_turned or down.near.size == 1:
+        return layout | {rows: Spread(down.repeats, far=down.near)}
+    rest = Digit.of(down.near.size // 2, 2 * across.near.size)
+    return {
+        rows: replace(down, near=Digit(2, 1), far=rest),
+        columns: replace(across, near=Digit.of(across.near.size, 2)),
+    }
 
 
 def fragment_columns(extent: int, warps: Digit, run: int = 2) -> Spread:
