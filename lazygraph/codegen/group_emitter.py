@@ -10,7 +10,7 @@ from abc import abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from ..ir.dtypes import DType
+from ..ir.dtypes import DType, bool_, uint32, unsigned
 from ..ir.scalar import Math
 from .emitter import Access, Array, Emitter, Register
 
@@ -53,9 +53,18 @@ class GroupEmitter(Emitter):
     def among_teams(self, count: Register) -> AbstractContextManager[Register]:
         """A loop whose trips are shared out among the teams, which then all meet."""
 
-    @abstractmethod
     def shuffle(self, value: Register, partner: int) -> Register:
         """The value that the thread whose number differs in these bits has."""
+        if value.dtype == bool_:
+            return self.shuffle_words(value.to(uint32), partner) != 0
+        bits = value.view(unsigned(value.dtype.itemsize))
+        shuffled = self.shuffle_words(bits.to(uint32), partner).to(bits.dtype)
+        if value.dtype.itemsize == 8:
+            shuffled |= self.shuffle_words((bits >> 32).to(uint32), partner).to(bits.dtype) << 32
+        return shuffled.view(value.dtype)
+
+    @abstractmethod
+    def shuffle_words(self, words: Register, partner: int) -> Register: ...
 
     @abstractmethod
     def extreme(self, op: Math, a: Register, b: Register) -> Register:

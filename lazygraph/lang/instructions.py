@@ -134,6 +134,15 @@ class Take(Value):
         alike = (axis for axis in self.axes if (axis.start, axis.extent) == span)
         return next((axis for axis in alike if self.position == axis.expr), None)
 
+    @property
+    def flipped(self) -> int:
+        """The bits in which each position differs from the one it takes, if those never vary."""
+        bits = integers.substitute(self.position, {self.along: 0}.get)
+        if not isinstance(bits, int) or not 0 <= bits < self.along.extent:
+            return 0
+        is_flip = self.position == integers.exclusive_or(self.along.expr, bits)
+        return bits if is_flip and self.along.start == 0 else 0
+
 
 @dataclass(eq=False)
 class Dot(Value):

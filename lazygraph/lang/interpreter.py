@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ _FUNCTIONS: dict[Math, Callable[..., Any]] = {
     Math.FAST_EXP2: np.exp2,
     Math.FMA: lambda a, b, c: a.astype(float) * b + c,
 }
+_ON_ARRAYS: dict[Any, Any] = {integers.minimum: np.minimum, integers.exclusive_or: operator.xor}
 
 
 def interpret(kernel: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -170,7 +172,7 @@ class _Task:
             case Computed():
                 return self.tile(atom.value, axes).astype(np.int64)
             case Compound():
-                function: Any = np.minimum if atom.function is integers.minimum else atom.function
+                function = _ON_ARRAYS.get(atom.function, atom.function)
                 return function(self.index(atom.left, axes), self.index(atom.right, axes))
         return atom.value if isinstance(atom, Variable) else self.counters[atom]
 

@@ -28,6 +28,7 @@ _INDEX_ARITHMETIC: dict[Math, Callable[..., Any]] = {
     Math.MAX: integers.maximum,
     Math.FLOORDIV: operator.floordiv,
     Math.MOD: operator.mod,
+    Math.XOR: integers.exclusive_or,
 }
 
 
@@ -227,6 +228,13 @@ def holds(index: Int, axes: Axes = ()) -> Tile:
     return emit(instructions.Holds(union([axes, axes_of(index)]), dtypes.bool_, index))
 
 
+def _is_in_domain(op: Math, indices: list[Int]) -> bool:
+    """Whether the integer algebra has this operation for all that the operands may be."""
+    if op is Math.XOR:
+        return min(map(integers.least, indices)) >= 0
+    return op not in (Math.FLOORDIV, Math.MOD) or integers.least(indices[1]) >= 1
+
+
 def apply(op: Math, *operands: Any) -> Tile:
     kinds = [kind_of(operand) for operand in operands]
     if all(kind is int for kind in kinds):
@@ -234,8 +242,7 @@ def apply(op: Math, *operands: Any) -> Tile:
         axes = union(map(axes_in, operands))
         if op in (Math.LT, Math.LE):
             return holds(indices[1] - indices[0] - (op is Math.LT), axes)
-        divides = op in (Math.FLOORDIV, Math.MOD)
-        if op in _INDEX_ARITHMETIC and not (divides and integers.least(indices[1]) < 1):
+        if op in _INDEX_ARITHMETIC and _is_in_domain(op, indices):
             return Index(_INDEX_ARITHMETIC[op](*indices), axes)
     if any(isinstance(operand, Index | Symbol | Expr) for operand in operands):
         # A position adapts to floats, but must not wrap round in a narrow integer.

@@ -369,6 +369,25 @@ def test_take_shifts_picks_and_gathers(run_in_every_layout):
     assert_same(got[2:], [tile[::-1], tile])
 
 
+@pytest.mark.parametrize(("dtype", "rows", "size"), [("int64", 2, 256), ("float16", 5, 44)])
+def test_take_flips_bits_of_the_position(run_in_every_layout, dtype, rows, size):
+    """Partners are in one thread, in one warp, in two, and some past the end."""
+    flips = 1, 6, 37, 129
+
+    @lg.kernel
+    def exchanges(out, x):
+        i, j = map(lang.span, x.shape)
+        for n, bits in enumerate(flips):
+            out[n, i, j] = lang.take(x[i, j] + n, j, j ^ bits)
+
+    x = (np.arange(rows * size).reshape(rows, size) * (1 - 2**40 * (dtype == "int64"))).astype(
+        dtype
+    )
+    got = run_in_every_layout(exchanges, blank(4, rows, size, dtype=dtype), x)[0]
+    for n, bits in enumerate(flips):
+        assert_same(got[n], np.pad(x + n, [(0, 0), (0, 256)])[:, np.arange(size) ^ bits])
+
+
 @pytest.mark.parametrize(("length", "block"), [(1, 4), (150, 64), (300, 300)])
 def test_scans(run_in_every_layout, length, block):
     @lg.kernel

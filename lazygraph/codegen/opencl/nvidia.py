@@ -122,9 +122,9 @@ class NvidiaEmitter(OpenCLEmitter):
     def release_to_warpgroups(self) -> None:
         self.asm("fence.proxy.async.shared::cta", [], [], memory=True)
 
-    def shuffle(self, value: Register, partner: int) -> Register:
+    def shuffle_words(self, words: Register, partner: int) -> Register:
         text = f"shfl.sync.bfly.b32 %0, %1, {partner}, 31, -1"
-        return self._each_lane(text, uint32, value.view(uint32)).view(value.dtype)
+        return self._each_lane(text, uint32, words)
 
     def load_fragments(self, row: Access, transposed: bool) -> list[Register]:
         text = (

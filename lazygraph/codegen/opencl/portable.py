@@ -52,11 +52,10 @@ class PortableEmitter(OpenCLEmitter):
     def _from_lane(self, lane: Register, number: int | Register) -> Register:
         return self.load(self._published((self.thread() & -WARP) + lane, number))
 
-    def shuffle(self, value: Register, partner: int) -> Register:
-        self._publish([self.part(value, lane, 1) for lane in range(value.width)])
-        lanes = [self.load(self._published(self.thread() ^ partner, n)) for n in range(value.width)]
-        words = Register(self, tuple(lane.code[0] for lane in lanes), uint32, value.width)
-        return words.view(value.dtype)
+    def shuffle_words(self, words: Register, partner: int) -> Register:
+        self._publish([self.part(words, lane, 1) for lane in range(words.width)])
+        lanes = [self.load(self._published(self.thread() ^ partner, n)) for n in range(words.width)]
+        return Register(self, tuple(lane.code[0] for lane in lanes), uint32, words.width)
 
     def extreme(self, op: Math, a: Register, b: Register) -> Register:
         tied = self.apply(Math.AND if op is Math.MAX else Math.OR, a.view(uint32), b.view(uint32))

@@ -1,8 +1,8 @@
 """Give each tile a layout: which thread, register and vector lane holds each of its elements.
 
 Needs: sweeps. Leaves: a layout for each sweep and each kept tile, and the set of tiles that some
-sweep reads in another layout than their own. Those go through local memory, which is the only
-conversion that there is.
+sweep reads in another layout than their own. Those go through local memory, unless a warp
+only exchanges them between pairs of its threads.
 
 Tiles over the same axes share a layout, and a tile over some of them gets its projection. So
 elementwise code and reductions move nothing, and one product's result feeds the next in registers.
@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ...ir.integers import Variable, bounds, stride, substitute
+from ...ir.integers import Variable, bounds, ceil_power_of_two, stride, substitute
 from ...lang.axes import Axis, in_memory_order, volume
 from ...lang.instructions import (
     Assign,
@@ -29,12 +29,14 @@ from .placement import Sweep, tile_of
 from .products import Method, Product, Stage
 from .spread import (
     FRAGMENT,
+    WARP,
     WARPGROUP,
     Digit,
     Layout,
     coalesced,
     fragment_columns,
     project,
+    thread_bits,
 )
 
 _ACCUMULATORS = 160  # that a thread can hold; a kernel with more gets twice the threads
@@ -83,9 +85,19 @@ class Layouts:
         shared = {tile for tile, root in read if not self._matches(tile, root)}
         for tile, takes in self.taken.items():
             own = self.of_tile.get(tile)
-            if own and not all(take.twin or _stays(take, own[take.along].run) for take in takes):
+            if own and not all(self._is_within_reach(take, own) for take in takes):
                 shared.add(tile)
         return shared
+
+    def _is_within_reach(self, take: Take, own: Layout) -> bool:
+        """Whether each thread holds what it takes, or can get it by one shuffle of its warp."""
+        spread = own[take.along]
+        if take.twin or _stays(take, spread.run):
+            return True
+        # All of a warp must take part in a shuffle, and a store leaves out threads that are spare.
+        reach = WARP if self.target.shuffles and sum(thread_bits(own)) == self.threads - 1 else 1
+        is_binary = spread.coverage == ceil_power_of_two(take.along.extent)
+        return bool(take.flipped) and is_binary and spread.holder(take.flipped).thread < reach
 
     def _matches(self, tile: Value | Cell, root: Instruction) -> bool:
         """Whether each thread of a sweep already holds the elements of the tile that it needs."""

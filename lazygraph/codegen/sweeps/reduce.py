@@ -37,8 +37,7 @@ def lower_reduce(sweeper: Sweeper, barriers: Barriers, root: Reduce, home: Home)
     """A group's. Threads hold parts of one result if their numbers differ only in certain bits."""
     layout = sweeper.layouts.of_sweep[root]
     bits = thread_bits(project(layout, root.over))
-    can_shuffle = sweeper.target.shuffles and root.dtype.itemsize == 4
-    shuffled = [bit for bit in bits if can_shuffle and bit < WARP]
+    shuffled = [bit for bit in bits if sweeper.target.shuffles and bit < WARP]
 
     def store_partial(place: Home) -> None:
         with sweeper.sweep(project(layout, root.axes), nest=layout) as point:

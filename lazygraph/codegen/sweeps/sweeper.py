@@ -222,8 +222,19 @@ class Sweeper(Indexer):
         if self.layouts.threads == 1 and (lanes := _source_lanes(point, along, offset)):
             taken = self.emitter.permute(self.read(take.operand, point), None, lanes)
             return taken if mask is None else mask.select(taken, 0)
+        if home.by_register and take.flipped:
+            taken = self._flipped(take, point)
+            return taken if mask is None else mask.select(taken, 0)
         access = self.access(home.array, take.dtype, home.address(source), point, mask=mask)
         return self.load(access, take.dtype)
+
+    def _flipped(self, take: Take, point: Point) -> Register:
+        """A position's bits are those of its thread and of its register, so flip these."""
+        own, spread = point.at[take.along], self.layouts.of_tile[take.operand][take.along]
+        partner, bits = spread.holder(take.flipped)
+        there = replace(own, register=integers.exclusive_or(own.register, bits))
+        held = self.read(take.operand, replace(point, at=point.at | {take.along: there}))
+        return self.group.shuffle(held, partner) if partner else held
 
 
 def _source_lanes(point: Point, along: Axis, offset: Int) -> list[int] | None:
