@@ -44,6 +44,15 @@ class SortTiles(NamedTuple):
     riffles: bool = False  # any shuffle of two vectors costs no more than an exchange of lanes
 
 
+class MergeTiles(NamedTuple):
+    """Those of a merge sort."""
+
+    block: int  # words that a network sorts, before any merge
+    piece: int  # words of a merge that are found by one search
+    probes: int  # places that a search tries at a time
+    together: int  # pieces of one task
+
+
 @dataclass(frozen=True)
 class Tiles:
     """Tile sizes, in elements. A name that ends in `half` is for operands of 16 bits."""
@@ -71,6 +80,7 @@ class Tiles:
     teams: int = 1  # that share a prologue, in a work-group of a persistent kernel
     scan: int = 256  # elements that a task's running total takes at once
     sort: SortTiles = SortTiles(lanes=1, together=128, chunk=16 << 10)
+    merge: MergeTiles | None = None  # if given, sorts merge, and do not pass over whole rows
     ordered_rows: int = 64  # a scatter of more rows sorts them, instead of taking them in turn
 
     def attention_blocks(self, itemsize: int, queries: int, head: int) -> AttentionTile:
@@ -130,7 +140,7 @@ HOPPER_TILES = replace(
     attention_narrow=AttentionTile(64, 32),
     delta_chunk=ChunkTile(64, 64),
     teams=4,
-    sort=SortTiles(lanes=128, together=2, chunk=8 << 10),
+    merge=MergeTiles(block=1024, piece=512, probes=32, together=4),
     frames=FrameTiles(rows=128, tokens=32, state_columns=32, depth=128, outputs=64, columns=128),
 )
 

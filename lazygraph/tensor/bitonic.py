@@ -1,4 +1,4 @@
-"""Sorting rows of integers with a bitonic network, which is all the sorting that there is.
+"""Sorting rows of integers with a bitonic network.
 
 Two sorted runs are merged by comparing each position with its mirror image, and then with the
 positions half as far apart, and half as far again. No address depends on the data, so every step is
@@ -6,8 +6,7 @@ on whole vectors. The smaller always goes first, so padding at the end stays the
 
 Within a *block* of four vectors, lanes are exchanged in registers. A pass over memory takes each
 *group* of eight vectors through three steps. A task has a *chunk* that its cache holds, for as long
-as that suffices. A GPU's task takes several groups at once, and its threads exchange lanes through
-local memory.
+as that suffices. A GPU's task takes several groups at once.
 """
 
 from __future__ import annotations
@@ -20,6 +19,7 @@ from ..ir import dtypes, integers
 from ..ir.integers import ceil_power_of_two, log2
 from ..ir.symbol import variable, wrap
 from ..lang.axes import Computed
+from ..lang.builder import builder
 from ..lang.target import SortTiles
 from . import creation, manipulation
 from .kernel import kernel
@@ -74,12 +74,12 @@ def sort_chunks(words: Any, tiles: SortTiles, chunks: Any, chunk: int, is_bitoni
         # The last pass may take a block's steps too, and taking those again changes nothing.
         for steps in lang.range(left, _BLOCK_STEPS, -_PASS_STEPS):
             in_groups(steps, mirrors=False)
-        in_blocks(_riffled if tiles.riffles else _merged)
+        in_blocks(_riffled if tiles.riffles else merged_block)
 
     if is_bitonic:
         finish(top)
         return
-    in_blocks(_sorted)
+    in_blocks(sorted_block)
     if top > _BLOCK_STEPS:
         for level in lang.range(_BLOCK_STEPS + 1, top + 1):
             in_groups(level, mirrors=True)
@@ -138,19 +138,20 @@ class _Row:
 def _ordered(block: Any, lane: Any, run: int, mirrors: bool) -> Any:
     """One step, between the halves of each run."""
     half = run // 2
-    across = run - 1 - 2 * (lane % run) if mirrors else half - run * (lane // half % 2)
-    other = lang.take(block, lane, lane + across)
-    return lang.where(lane % run < half, lang.minimum(block, other), lang.maximum(block, other))
+    other, is_low = lang.take(block, lane, lane ^ (run - 1 if mirrors else half)), lane % run < half
+    if block.dtype.itemsize == 8 and builder().target.threads > 1:  # a GPU has no such minimum
+        return lang.where((block < other) == is_low, block, other)
+    return lang.where(is_low, lang.minimum(block, other), lang.maximum(block, other))
 
 
-def _sorted(block: Any, lane: Any, size: int) -> Any:
+def sorted_block(block: Any, lane: Any, size: int) -> Any:
     for level in range(1, log2(size) + 1):
         for step in range(level):
             block = _ordered(block, lane, 1 << level - step, mirrors=step == 0)
     return block
 
 
-def _merged(block: Any, lane: Any, size: int) -> Any:
+def merged_block(block: Any, lane: Any, size: int) -> Any:
     """Sort a bitonic block."""
     for step in range(log2(size)):
         block = _ordered(block, lane, size >> step, mirrors=False)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..ir import dtypes, integers
 from ..ir.dtypes import DType
-from . import bitonic, creation, elementwise, indexing, manipulation, reductions, shapes
+from . import bitonic, creation, elementwise, indexing, manipulation, merge_sort, reductions, shapes
 from .tensor import Tensor
 from .tracing.recording import derivative_order
 
@@ -23,6 +23,11 @@ _FEW = 256  # words, which are sorted sooner than they are thinned out
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
+
+
+def _sorted_rows(words: Tensor) -> Tensor:
+    tiles = words.device.target.tiles.merge
+    return merge_sort.sorted_rows(words, tiles) if tiles else bitonic.sorted_rows(words)
 
 
 def _key_type(x: Tensor) -> DType:
@@ -48,7 +53,7 @@ def _sorted_integers(x: Tensor, descending: bool) -> Tensor:
     """Flipping the top bit orders unsigned integers as signed ones, and flipping all reverses."""
     top = dtypes.limits(_key_type(x))[0] if x.dtype in dtypes.UNSIGNED else 0
     flips = ~top if descending else top
-    return (bitonic.sorted_rows(x.astype(_key_type(x)) ^ flips) ^ flips).astype(x.dtype)
+    return (_sorted_rows(x.astype(_key_type(x)) ^ flips) ^ flips).astype(x.dtype)
 
 
 def _spare_keys(x: Tensor) -> int:
@@ -69,7 +74,7 @@ def _sorted_floats(x: Tensor, descending: bool) -> Tensor:
     size, sign = bits & greatest, bits >> top  # which is -1 or 0
     positions = creation.arange(x._view.shape[-1], dtype=bits.dtype, device=x.device)
     keys = elementwise.where(x != x, greatest, (size + spare) ^ sign) ^ flips
-    keys = bitonic.sorted_rows(elementwise.where(size == 0, 2 * positions - sign - spare, keys))
+    keys = _sorted_rows(elementwise.where(size == 0, 2 * positions - sign - spare, keys))
 
     sign = (keys ^ flips) >> top
     size = (keys ^ flips ^ sign) - spare
@@ -88,7 +93,7 @@ def _words(keys: Tensor) -> Tensor:
 def _order(keys: Tensor) -> Tensor:
     """Long keys are sorted by their lower halves, and then by their upper ones."""
     if keys.dtype == dtypes.int32:
-        return bitonic.sorted_rows(_words(keys)) & _POSITION
+        return _sorted_rows(_words(keys)) & _POSITION
     lower = _order(_keys(keys.astype(dtypes.uint32), descending=False))
     upper = _order((indexing.take_along_axis(keys, lower) >> 32).astype(dtypes.int32))
     return indexing.take_along_axis(lower, upper)
@@ -148,7 +153,7 @@ def _least_words(words: Tensor, count: int) -> Tensor:
     if group > 2 and size > _FEW:
         padded = bitonic.padded(words, -size % group)
         groups = padded.reshape(*rows, integers.ceil_div(size, group), group)
-        best = bitonic.sorted_rows(reductions.min(groups, -1))[..., :count]
+        best = _sorted_rows(reductions.min(groups, -1))[..., :count]
         chosen = indexing.take_along_axis(groups, ((best & _POSITION) // group)[..., None], -2)
         words = chosen.reshape(*rows, count * group)
-    return bitonic.sorted_rows(words)[..., :count]
+    return _sorted_rows(words)[..., :count]

@@ -6,6 +6,8 @@ from conftest import THOROUGH
 from oracle import assert_same, open_device
 
 import lazygraph as lg
+from lazygraph.lang.target import MergeTiles
+from lazygraph.tensor import merge_sort
 
 
 def awkward(shape, dtype):
@@ -38,11 +40,19 @@ def test_sort_along_any_axis(device, shape, axis):
     assert_same(lg.argsort(x, axis), np.argsort(x, axis, stable=True))
 
 
-@pytest.mark.parametrize("size", [5, pytest.param(9000, marks=THOROUGH)])
-def test_a_group_sorts_with_long_vectors(size):
+@pytest.mark.parametrize("size", [5, *(pytest.param(n, marks=THOROUGH) for n in (1025, 9000))])
+def test_a_large_gpu_sorts_by_merging(size):
     x = awkward((2, size), "float32")
     order = lg.argsort(lg.asarray(x, device=open_device("fragments")))
     assert_same(order, np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize("size", [17, 100, 1300])
+def test_runs_of_any_length_are_merged(size):
+    """The kernels of a large GPU, with small tiles. The greatest word is also their padding."""
+    x, tiles = awkward((3, size), "int32"), MergeTiles(block=16, piece=8, probes=4, together=3)
+    x[1], x[2] = np.sort(x[1])[::-1], np.sort(x[2])
+    assert_same(merge_sort.sorted_rows(lg.asarray(x, device="cpu"), tiles), np.sort(x))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 33, 65, 129, 1 << 12, 1_100_000])
