@@ -215,6 +215,8 @@ class OpenCLEmitter(GroupEmitter):
             yield Register(self, (name,), count.dtype, 1)
 
     def tasks(self, count: Register) -> AbstractContextManager[Register]:
+        if self.is_gpu:  # most groups have one task, and would first divide to count them
+            self.line("#pragma unroll 1")
         return self.counting("first", count, "step")
 
     def loop(self, count: Register, unroll: bool = False) -> AbstractContextManager[Register]:
