@@ -161,6 +161,7 @@ class Target:
     alignment: int  # in bytes; kernels gain nothing from knowing of more
     byte_rows: int = 0  # of a product of bytes: that registers hold, or the most that a group takes
     local_bytes: int = 0  # of memory that a work-group shares
+    processors: int = 0  # that each run some work-groups at a time
     shuffles: bool = False  # threads of a warp can exchange registers
     mma: bool = False  # half-precision `dot` runs on matrix fragments
     warpgroups: bool = False  # or, if it is tall, on four warps at once, straight from local memory

@@ -65,6 +65,7 @@ def target_of(device: Any) -> Target:
         alignment=16,
         byte_rows=8,
         local_bytes=local,
+        processors=device.max_compute_units,
         shuffles=generation >= 8,
         mma=generation >= 8,
         warpgroups=generation == 9,

@@ -20,7 +20,7 @@ from .tensor import Tensor
 
 _DEEP, _PARTS = 8192, 16  # from this depth, a product with a small result is summed in parts
 _SYMMETRIC = 256, 1024  # the rows and depth from which mirroring costs less than multiplying
-_ROUNDS, _SHALLOWEST = 3, 128  # on a GPU: tasks for each multiprocessor, and the depth of a part
+_ROUNDS, _SHALLOWEST = 4, 128  # on a GPU: tasks for each multiprocessor, and the depth of a part
 _ALIGNED = 8  # parts start at multiples of this, so that they are loaded in whole vectors
 _PRECISIONS = {"bf16": dtypes.bfloat16, "f16": dtypes.float16, "f32": dtypes.float32}
 

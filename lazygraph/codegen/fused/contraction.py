@@ -6,7 +6,7 @@ The tile starts as the target's table gives it, and is then fitted to the operan
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...ir import dtypes, integers
 from ...ir.integers import (
@@ -48,6 +48,8 @@ def contraction(formula: Formula, target: Target) -> Division | None:
     grid = _Grid(formula.domain[::-1], rows, columns, height, width)
     if not is_alone:
         depth *= _fit_to_processors(grid, target)
+        if not _is_in_halves(formula):
+            grid.heighten(target.processors)
     elif rows and not (is_packed or _is_in_halves(formula)):
         depth = _fit_to_caches(grid, formula, target)
     else:
@@ -112,6 +114,13 @@ class _Grid:
         """Halve the tile's height until there are so many tasks."""
         while count_tasks(self.blocks) < tasks and self.height >= 2 * least:
             self.height //= 2
+
+    def heighten(self, processors: int) -> None:
+        """By half, if then no processor has a second task."""
+        taller = replace(self, height=self.height * 3 // 2)
+        fits = count_tasks(taller.blocks) <= processors < count_tasks(self.blocks)
+        if fits and taller.height % FRAGMENT == 0:
+            self.height = taller.height
 
 
 def _fit_to_processors(grid: _Grid, target: Target) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...ir.integers import round_up
+from ...ir.integers import greatest, round_up
 from ...lang.axes import is_aligned_run
 from ...lang.instructions import (
     Assign,
@@ -78,6 +78,10 @@ class _Planner:
         outermost = next((*within, loop)[0] for each, within in walk(program.body) if each is loop)
         stores = (store for store in flatten(outermost.body) if isinstance(store, Store))
         self._changing = {store.parameter for store in stores}
+        # Multiply-adds take long over a slot, so groups that take turns gain more from the room.
+        methods = {product.method for product in loop.body if isinstance(product, Product)}
+        takes_turns = greatest(program.tasks) > sweeper.target.processors
+        self._wanted = _MOST_SLOTS - (methods == {Method.BLOCKED} and takes_turns)
 
     def operands(self) -> Copies:
         """The products' operands that go from memory to local memory unchanged."""
@@ -132,7 +136,7 @@ class _Planner:
         room = self.sweeper.target.local_bytes
         if needed(2) <= room // 2 and not self.layouts.fills_processor:
             room //= 2
-        return next((slots for slots in range(_MOST_SLOTS, 1, -1) if needed(slots) <= room), 0)
+        return next((slots for slots in range(self._wanted, 1, -1) if needed(slots) <= room), 0)
 
     def _is_possible(self, copy: Copy) -> bool:
         """Whether each thread's runs are aligned words, at addresses that can be known early."""
