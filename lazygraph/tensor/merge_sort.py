@@ -9,6 +9,7 @@ Past its end a run reads as the greatest word. Equal words are alike, so that ch
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from .. import lang
@@ -27,13 +28,14 @@ def sorted_rows(words: Tensor, tiles: MergeTiles) -> Tensor:
     (*rows, size), most = words.shape, integers.greatest(words._view.shape[-1])
     block = min(ceil_power_of_two(most), tiles.block)
     length = round_up(most, block)
-    words = bitonic.padded(words, length - size).reshape(-1, length)
+    # With run-time sizes, only a copy can always be reshaped. Both are fused.
+    words = bitonic.padded(words, length - size).reshape(math.prod(rows), length, copy=True)
     sort_blocks(words.reshape(-1, block), together=tiles.block // block)
     for level in range(log2(block), log2(ceil_power_of_two(length))):
         run = variable("run", 1, length).bind(1 << level)  # so that all levels share a program
         words, runs = creation.empty_like(words), words
         merge_runs(words, runs, run, tiles)
-    return words.reshape(*rows, length)[..., :size]
+    return words.reshape(*rows, length, copy=True)[..., :size]
 
 
 @kernel(pure=True)

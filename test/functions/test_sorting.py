@@ -1,5 +1,7 @@
 """Sorting, top-k, searching and sets, against NumPy."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from conftest import THOROUGH
@@ -53,6 +55,15 @@ def test_runs_of_any_length_are_merged(size):
     x, tiles = awkward((3, size), "int32"), MergeTiles(block=16, piece=8, probes=4, together=3)
     x[1], x[2] = np.sort(x[1])[::-1], np.sort(x[2])
     assert_same(merge_sort.sorted_rows(lg.asarray(x, device="cpu"), tiles), np.sort(x))
+
+
+def test_merging_takes_run_time_shapes_and_batches():
+    x, tiles = awkward((3, 4, 40), "int32"), MergeTiles(block=16, piece=8, probes=4, together=3)
+    rows, size = lg.variable("rows", 0, 4).bind(3), lg.variable("size", 0, 40).bind(29)
+    words, sort = lg.asarray(x, device="cpu"), partial(merge_sort.sorted_rows, tiles=tiles)
+    assert_same(sort(words[:, :rows, :size]), np.sort(x[:, :3, :29]))
+    assert_same(sort(words[: rows - 1, :rows]), np.sort(x[:2, :3]))
+    assert_same(lg.vmap(sort)(words), np.sort(x))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 33, 65, 129, 1 << 12, 1_100_000])
