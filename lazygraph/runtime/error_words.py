@@ -21,7 +21,7 @@ _LEAST_WORDS = 1 << 16
 
 @dataclass
 class _Batch:
-    """The words of some runs in a row, which go to the host together."""
+    """The words of some consecutive runs, which go to the host together."""
 
     start: int
     stop: int
@@ -34,16 +34,21 @@ class ErrorWords:
         self.memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, 4 * self._size)
         self._batch = _Batch(self._size, self._size)  # so that the first run clears them
 
-    def take(self, rows: int) -> FailedRows:
-        """For a run that is about to be queued."""
+    def make_room(self, rows: int) -> int:
+        """Gives the first word of the next run."""
         if self._batch.stop + rows > self._size:
             self.send()
             cl.enqueue_fill_buffer(self._queue, self.memory, np.int32(0), 0, 4 * self._size)
             self._batch = _Batch(0, 0)
-        elif self._batch.copy:
-            self._batch = _Batch(self._batch.stop, self._batch.stop)
+        return self._batch.stop
+
+    def take(self, rows: int) -> Later[list[int]]:
+        """Once that run is queued. Gives its rows that fail."""
+        first = self._batch.stop
+        if self._batch.copy:
+            self._batch = _Batch(first, first)
         self._batch.stop += rows
-        return FailedRows(self, self._batch, self._batch.stop - rows, rows)
+        return _FailedRows(self, self._batch, first - self._batch.start, rows)
 
     def send(self) -> None:
         """Start to copy the words of every run so far."""
@@ -54,10 +59,10 @@ class ErrorWords:
 
 
 @dataclass
-class FailedRows(Later[list[int]]):
+class _FailedRows(Later[list[int]]):
     words: ErrorWords
     batch: _Batch
-    first: int  # the word of the first row
+    first: int  # of the batch's words
     rows: int
 
     @property
@@ -68,5 +73,5 @@ class FailedRows(Later[list[int]]):
         if not self.batch.copy:
             self.words.send()
         assert self.batch.copy
-        words = self.batch.copy.result().view(np.int32)[self.first - self.batch.start :]
-        return words[: self.rows].nonzero()[0].tolist()
+        words = self.batch.copy.result().view(np.int32)
+        return words[self.first : self.first + self.rows].nonzero()[0].tolist()

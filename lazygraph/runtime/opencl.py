@@ -251,10 +251,9 @@ class OpenCL(Device):
 
     def run(self, kernels: Sequence[Kernel], table: np.ndarray, can_fail: bool) -> Failures:
         replay = self._replay(kernels, table) if self._can_persist and settings.persistent else None
-        launcher = replay and replay.launcher
+        launcher = replay.launcher if replay else None
         self._send(np.concatenate([table, replay.appendix]) if replay and launcher else table)
-        failures = self._errors.take(len(kernels)) if can_fail else None
-        first_error = failures.first if failures else 0
+        first_error = self._errors.make_room(len(kernels)) if can_fail else 0
         if launcher:
             if launcher.binding != self._binding:
                 self._bind(launcher)
@@ -264,19 +263,20 @@ class OpenCL(Device):
         else:
             self._launch(self.queue, kernels, table, first_error)
         self.queue.flush()
-        return failures or []
+        return self._errors.take(len(kernels)) if can_fail else []
 
     def time(self, kernels: Sequence[Kernel], table: np.ndarray) -> tuple[Failures, list[float]]:
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         timed = cl.CommandQueue(self.queue.context, properties=profiling)
         self._send(table)
-        failures = self._errors.take(len(kernels))
+        first_error = self._errors.make_room(len(kernels))
         self.synchronize()
         # An idle GPU takes up to 25 µs to wake, which would count as the first kernel's.
         cl.enqueue_fill_buffer(timed, self._spare, np.zeros(1), 0, 8)
-        events = self._launch(timed, kernels, table, failures.first)
+        events = self._launch(timed, kernels, table, first_error)
         timed.finish()
-        return failures.result(), [(e.profile.end - e.profile.start) * 1e-9 for e in events]
+        seconds = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        return self._errors.take(len(kernels)), seconds
 
     def synchronize(self) -> None:
         self.queue.finish()
