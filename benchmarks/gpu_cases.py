@@ -10,12 +10,15 @@ from functools import partial
 import pyopencl as cl
 import torch
 from measuring import heading, in_turns, rounded, row, seconds
-from tensor_cases import CASES, check, contender, draw
+from tensor_cases import CASES, Case, check, contender, draw
 
 import lazygraph as lg
 
 CALLS = 20
 LONG = 8192, 8192  # the square of this matrix takes some 25 ms
+ARGSORT = Case(
+    [(1 << 20,)], lambda xp, x: xp.argsort(x), {"torch": lambda xp, x: x.argsort(stable=True)}
+)
 
 
 def in_queue(run, wait_for_delay, finish):
@@ -45,7 +48,7 @@ def main():
     torch.backends.cudnn.allow_tf32 = False
     timers, ratios = {"lazygraph": our_seconds, "PyTorch": torch_seconds}, []
     heading("Case, in µs", *timers, "Ratio")
-    for name, case in CASES.items():
+    for name, case in (CASES | {"stable argsort 2²⁰": ARGSORT}).items():
         if any(part in name for part in names):
             runs = {who: contender(who, case, draw(case)) for who in timers}
             check(name, runs | {"PyTorch": runs["PyTorch"]().cpu})
