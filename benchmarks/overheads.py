@@ -80,8 +80,7 @@ def cases():
     evaluated = Case(lambda: ten_operations(x, y).realize(), 20, 200)
     yield f"recording and evaluating {OPERATIONS} operations, with a cached plan", evaluated
     for pure in (False, True):
-        kernel = lg.kernel(lambda out, x: decay_scan(out, x), pure=pure)  # purity goes by function
-        called = Case(partial(scanned, kernel, cache), 20)
+        called = Case(partial(scanned, lg.kernel(decay_scan, pure=pure), cache), 20)
         yield f"calling and evaluating a custom kernel, with `{pure=}`", called
     yield "reading a scalar", Case(x[0].realize().item, 200)
 

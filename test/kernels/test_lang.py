@@ -662,6 +662,17 @@ def test_a_pure_kernel_is_traced_once_for_each_kind_of_call():
     assert len(traced) == 11
 
 
+def test_purity_is_not_promised_for_other_kernels_of_the_same_function():
+    def fill(out):
+        out[0] = values[-1]
+
+    values, out, plain = [1], lg.zeros(1), lg.kernel(fill)
+    lg.kernel(fill, pure=True)(out)
+    values.append(2)
+    plain(out)
+    assert out.item() == 2
+
+
 @lg.kernel
 def multiply_in_place(x, mirrored, w):
     rows, depth = lang.span(x.shape[0]), lang.span(x.shape[1])

@@ -43,7 +43,8 @@ def kernel(function: Function | None = None, *, pure: bool = False) -> Any:
     """
     if function is None:
         return functools.partial(kernel, pure=pure)
-    if pure:
+    if pure:  # a promise of this kernel alone, though others may have the same function
+        function = functools.update_wrapper(functools.partial(function), function)
         _traces[function] = Recent(64)
     signature = inspect.signature(function)
 
