@@ -109,12 +109,18 @@ def _reduced(x: Register, base: float) -> tuple[Register, Register]:
     return twos, x - twos if base == 2 else twos.fma(-low, twos.fma(-high, x))
 
 
+def _in_range(x: Register, base: float) -> Register:
+    """A power that is known to be neither far below the least float nor far above the greatest."""
+    twos, rest = _reduced(x, base)
+    return x.emitter.scale(_power_series(rest, base, _FORMATS[x.dtype].exp_terms), twos)
+
+
 def exp(x: Register, base: float = math.e) -> Register:
     kind, step = _FORMATS[x.dtype], float(_LOG_OF_TWO[base])
     least, most = (math.floor(n * step) for n in (-kind.bias - kind.fraction, kind.bias + 2))
     vanishes = x < least
-    twos, rest = _reduced(vanishes.select(0.0, (x > most).select(most, x)), base)
-    return vanishes.select(0.0, x.emitter.scale(_power_series(rest, base, kind.exp_terms), twos))
+    clamped = vanishes.select(0.0, (x > most).select(most, x))
+    return vanishes.select(0.0, _in_range(clamped, base))
 
 
 def exp2(x: Register) -> Register:
@@ -200,19 +206,16 @@ def pow(x: Register, y: Register) -> Register:
 
 
 @cache
-def _erfc_tail() -> list[float]:
-    """`erfc(x) * exp(x * x)` for x from 1 to 4, as a polynomial in 1 / x."""
-    return _fitted(lambda t: math.erfc(1 / t) * math.exp(1 / t**2), 8, 0.25, 1)
+def _erf_series() -> tuple[list[float], list[float]]:
+    """`erf(x) / x - 1` up to 1, in x * x; and `log2(erfc(x))` from there to 4, in x - 1."""
+    near = _fitted(lambda t: math.erf(t**0.5) / t**0.5 - 1, 6, 0, 1)
+    return near, _fitted(lambda t: math.log2(math.erfc(t + 1)), 8, 0, 3)
 
 
 def erf(x: Register) -> Register:
-    taylor = [
-        2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)
-    ]
-    size = x.call(Math.ABS)
-    far = (size > 4.0).select(4.0, size)
-    tail = 1.0 - exp(0.0 - far * far) * _polynomial(1.0 / far, _erfc_tail())
-    return (size < 1.0).select(x * _polynomial(x * x, taylor), copy_sign(tail, x))
+    (near, far), size = _erf_series(), x.call(Math.ABS)
+    tail = 1.0 - _in_range(_polynomial((size > 4.0).select(4.0, size) - 1.0, far), 2)
+    return (size < 1.0).select(x.fma(_polynomial(x * x, near), x), copy_sign(tail, x))
 
 
 def _wave(x: Register, op: Math) -> Register:
