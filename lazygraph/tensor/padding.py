@@ -8,25 +8,38 @@ from typing import Any
 import numpy as np
 
 from ..ir import integers
+from ..ir.integers import Int
 from ..ir.symbol import unwrap, wrap
-from . import creation, elementwise, manipulation, shapes
+from . import creation, manipulation, shapes
 from .core import writing
 from .tensor import Tensor
 
 
-def _mirrored(position: Tensor, period: Any, turn: Any) -> Tensor:
+def _mirrored(position: Any, period: Any, turn: Any) -> Any:
     """Up from zero, and then down again as `turn - position`, in each period."""
     position = position % period
-    return elementwise.minimum(position, turn - position)
+    return position.clip(None, turn - position)
 
 
-# From a position on an endless axis to the element that it repeats, given the axis's size.
-_SOURCES: dict[str, Callable[[Tensor, Any], Tensor]] = {
+# From positions on an endless axis to the elements that they repeat, given the axis's size.
+_SOURCES: dict[str, Callable[[Any, Any], Any]] = {
     "edge": lambda at, size: at.clip(0, size - 1),
     "reflect": lambda at, size: _mirrored(at, 2 * size - 2, 2 * size - 2),
     "symmetric": lambda at, size: _mirrored(at, 2 * size, 2 * size - 1),
     "wrap": lambda at, size: at % size,
 }
+
+
+def _beyond(x: Tensor, axis: int, start: Int, count: Int, mode: str) -> Tensor:
+    """A part of the endless axis. If it is evenly spaced in `x`, a view spares it a gather."""
+    size, source = x._view.shape[axis], _SOURCES[mode]
+    if isinstance(size, int) and isinstance(count, int) and 0 < count < size:
+        first, second = source(np.array([start, start + 1]), size).tolist()
+        run = x[manipulation.along(axis, slice(first, None, second - first or size))]
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return manipulation.broadcast_to(run[manipulation.along(axis, slice(count))], shape)
+    positions = creation.arange(start, start + count, device=x.device)
+    return x[manipulation.along(axis, source(positions, wrap(size)))]
 
 
 def _pairs(name: str, given: Any, rank: int) -> list[list[Any]]:
@@ -58,11 +71,8 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any 
         else:
             size = shape[axis]
             shapes.require(size - 1, f"pad: mode {mode} needs an element", ValueError)
-            ends = (-widths[0], 0), (size, size + widths[1])
-            beyond = (creation.arange(start, stop, device=x.device) for start, stop in ends)
-            before, after = (
-                x[manipulation.along(axis, _SOURCES[mode](at, wrap(size)))] for at in beyond
-            )
+            before = _beyond(x, axis, -widths[0], widths[0], mode)
+            after = _beyond(x, axis, size, widths[1], mode)
         x = manipulation.concat([before, x, after], axis)
     return x.copy()
 

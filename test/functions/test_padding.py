@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_same
+from oracle import assert_same, small_integers
 
 import lazygraph as lg
 
@@ -13,6 +13,15 @@ X = np.arange(12, dtype=np.float32).reshape(3, 1, 4)
 def test_pad_even_past_the_size(device, mode):
     widths = [(0, 0), (1, 1), (9, 5)]
     assert_same(lg.pad(X, widths, mode), np.pad(X, widths, mode))
+
+
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric", "wrap"])
+def test_pad_within_the_size(thorough_device, mode):
+    for x, widths in [
+        (X, [(2, 1), (0, 0), (1, 3)]),
+        (small_integers(0, (300, 290)), [(1, 2), (3, 70)]),
+    ]:
+        assert_same(lg.pad(x, widths, mode), np.pad(x, widths, mode))
 
 
 def test_pad_broadcasts_its_widths_and_values():
