@@ -90,6 +90,7 @@ class Access:
     alignment: int = 1  # of lane 0, in bytes
     mask: Register | None = None
     is_often_unused: bool = False  # a hint: the mask may well be false in every lane
+    is_often_whole: bool = False  # a hint: it is worth asking whether it is true in every lane
     is_uncached: bool = False  # a hint: no cache would hold what it stores until that is read
 
 

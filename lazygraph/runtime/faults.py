@@ -180,7 +180,7 @@ def _spread(
     for number, step in enumerate(steps):
         own = _message(schedule, step, failed[number].origins) if number in failed else None
         reads = {access.slot for access in step.accesses if not access.writes}
-        for index, region, _ in (access for access in step.accesses if access.writes):
+        for index in step.written:
             slot, old = schedule.slots[index], marks.get(index)
             inherited = _first_message(marks, reads - {index}) or received.get(number)
             if message := inherited or own:
@@ -188,7 +188,7 @@ def _spread(
                 is_exchanged = number in received and index in reads  # and so new throughout
                 lasting = is_exchanged or (slot.given is None and not is_skipped_write)
                 marks[index] = old if old and old.lasting else Fault(message, lasting)
-            elif index not in reads and step.overwrites(region, slot):
+            elif index not in reads and step.overwrites(slot):
                 marks[index] = None
     return marks
 

@@ -128,6 +128,8 @@ def _takes_splice(step: Step, producer: Step, formula: Formula) -> bool:
     is_map = not formula.folds and all(isinstance(size, int) for _, size in formula.domain)
     if program is None or isinstance(program, Native) or not (is_map and step.is_custom):
         return False
+    if sum(access.writes for access in producer.accesses) > 1:
+        return False  # its pieces may have done without some of the formula's arguments
     elements = 0
     for instruction, within in walk(program.body):
         # A product's or a take's operands must keep every axis, and a prologue has no pointer.

@@ -72,10 +72,10 @@ class Step:
     def written(self) -> set[int]:
         return {access.slot for access in self.accesses if access.writes}
 
-    def overwrites(self, region: Region, slot: Slot) -> bool:
-        """Whether a write surely leaves nothing of a slot. A region is only what it may touch."""
+    def overwrites(self, slot: Slot) -> bool:
+        """Whether it surely leaves nothing of its result. A region is only what it may touch."""
         is_sure = not self.is_custom and all(isinstance(value, int) for value in self.scalars)
-        return is_sure and region.covers(Region.whole(slot.nbytes))
+        return is_sure and sum(x.region.nbytes for x in self.accesses if x.writes) == slot.nbytes
 
     @property
     def name(self) -> str:

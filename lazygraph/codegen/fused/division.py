@@ -30,6 +30,7 @@ class Division:
     depth: int = 1  # of one trip round a fold
     uses_dot: bool = False
     has_rows: bool = True  # if not, `dot`'s left operand is a vector
+    seams: list[int] = field(default_factory=list)  # if the last dimension is taken in pieces
 
 
 def count_tasks(blocks: Blocks) -> int:

@@ -15,6 +15,7 @@ from ..passes.spread import WARP
 from .contraction import contraction
 from .division import FOLD, Block, Blocks, Division, count_tasks, spend
 from .formula import Domain, Fold, Formula, Read
+from .seams import find_seams
 
 # The length of a row, in a tile that a lone thread transposes. Three lines are quicker than four.
 _READ, _WRITTEN = 256, 48
@@ -24,7 +25,7 @@ _SHALLOW = 64  # a fold of no more, as over a window, has its results transposed
 
 def divide(formula: Formula, target: Target) -> Division:
     if not formula.folds:
-        division = Division(_squares(formula, target) or _strips(formula, target))
+        division = _map(formula, target)
     else:
         division = contraction(formula, target) or _row_reduction(formula, target)
     if formula.encoding:  # a block is rounded as a whole, so no tile may end inside one
@@ -35,6 +36,15 @@ def divide(formula: Formula, target: Target) -> Division:
                 for variable, size, extent in blocks
             ]
     return division
+
+
+def _map(formula: Formula, target: Target) -> Division:
+    if squares := _squares(formula, target):
+        return Division(squares)
+    strips = _strips(formula, target)
+    if strips and (seams := find_seams(formula, strips[-1], target)):
+        return Division(strips[:-1], seams=seams)
+    return Division(strips)
 
 
 def _squares(formula: Formula, target: Target) -> Blocks | None:

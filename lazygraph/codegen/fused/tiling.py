@@ -9,6 +9,7 @@ import operator
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache, reduce
+from itertools import pairwise
 
 from ... import lang
 from ...ir import integers
@@ -144,6 +145,10 @@ class _Tiler(_Terms):
 
     def _term(self, number: int) -> Tile:
         term = self.formula.terms[number]
+        if self.division.seams and isinstance(term, Choose):  # a piece has only one of the parts
+            least, greatest = integers.bounds(self.index(term.index))
+            if least >= 0 or greatest < 0:
+                return self.term(term.operands[greatest < 0])
         if self.row is None or not isinstance(term, Read | Compute):
             return super()._term(number)
         inputs = tuple(self.term(operand).value for operand in term.operands)
@@ -165,13 +170,19 @@ class _Tiler(_Terms):
         self.row = self._whole_row()
         for variable in dict.fromkeys(fold.variable for fold in formula.folds.values()):
             self._fold({n: fold for n, fold in formula.folds.items() if fold.variable == variable})
-        for _ in self._loops(self.division.loops):
+        for _ in self._pieces() if self.division.seams else self._loops(self.division.loops):
             result, address = self.term(formula.result), self.index(formula.address)
             if formula.encoding:
                 columns = as_axis(Index(self.positions[formula.domain[-1][0]]))
                 store_rounded(self.parameters[0], formula.encoding, address, result, columns)
             else:
                 values.store(self.parameters[0], address, result.value, None, self.unit)
+
+    def _pieces(self) -> Iterator[None]:
+        for start, stop in pairwise(self.division.seams):
+            self.known = {}
+            self.positions[self.formula.domain[-1][0]] = lang.span(stop - start).index + start
+            yield
 
     def _loops(self, blocks: Blocks) -> Iterator[None]:
         if not blocks:

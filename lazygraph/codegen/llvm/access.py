@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -22,9 +23,13 @@ def load(emitter: LLVMEmitter, access: Access) -> Register:
         return _load_if_any(emitter, access, mask)
     if mask is None and (width == 1 or step == 1):
         return emitter.register(f"load {kind}, {_pointer(emitter, access)}, align 1", dtype, width)
-    if mask is None and step == -1:
-        ascending = load(emitter, replace(access, base=access.base - (width - 1), step=1))
-        return emitter.permute(ascending, None, list(reversed(range(width))))
+    if step == -1:
+        return _reversed(emitter, load(emitter, _ascending(emitter, access)))
+    if mask is not None and step == 1 and access.is_often_whole:
+        result = emitter.variable(emitter.splat(emitter.constant(0, dtype), width))
+        for case in _whole_or_not(emitter, access, mask):
+            emitter.set(result, load(emitter, case))
+        return emitter.get(result)
     if step and step in strided.STEPS:
         return strided.load(emitter, access, step)
     rest = "i32 1", _mask(emitter, access), f"{kind} zeroinitializer"
@@ -33,6 +38,25 @@ def load(emitter: LLVMEmitter, access: Access) -> Register:
     else:
         name, place = f"masked.gather.{suffix}.v{width}p0", _pointers(emitter, access)
     return emitter.intrinsic(name, dtype, width, place, *rest)
+
+
+def _reversed(emitter: LLVMEmitter, value: Register) -> Register:
+    return emitter.permute(value, None, list(reversed(range(value.width))))
+
+
+def _ascending(emitter: LLVMEmitter, access: Access) -> Access:
+    """The same elements as an access whose step is -1."""
+    mask = access.mask and _reversed(emitter, access.mask)
+    return replace(access, base=access.base - (access.width - 1), step=1, mask=mask)
+
+
+def _whole_or_not(emitter: LLVMEmitter, access: Access, mask: Register) -> Iterator[Access]:
+    """In a branch each: the access without its mask, if all lanes pass, and else with it."""
+    is_whole = emitter.intrinsic(f"vector.reduce.and.v{mask.width}i1", bool_, 1, mask)
+    with emitter.when(is_whole):
+        yield replace(access, mask=None)
+    with emitter.when(is_whole ^ True):
+        yield replace(access, is_often_whole=False)
 
 
 def _load_if_any(emitter: LLVMEmitter, access: Access, mask: Register) -> Register:
@@ -53,6 +77,11 @@ def store(emitter: LLVMEmitter, access: Access, value: Register) -> None:
     if mask is not None and mask.width == 1:
         with emitter.when(mask):
             store(emitter, replace(access, mask=None), value)
+    elif not is_contiguous and step == -1:
+        store(emitter, _ascending(emitter, access), _reversed(emitter, value))
+    elif mask is not None and is_contiguous and access.is_often_whole:
+        for case in _whole_or_not(emitter, access, mask):
+            store(emitter, case, value)
     elif not is_contiguous and step and step in strided.STEPS:
         strided.store(emitter, access, step, value)
     elif mask is not None or not is_contiguous:

@@ -135,8 +135,13 @@ class Sweeper(Indexer):
         array, alignment = self.pointers[parameter], parameter.alignment
         address = point.resolve(access.address)
         place = self.access(array, access.dtype, address, point, alignment, mask)
-        is_part = own is not None and point.width > self.target.vector  # as of a concatenation
-        return replace(place, is_often_unused=is_part, is_uncached=access in self.uncached)
+        is_wide = point.width > self.target.vector
+        return replace(
+            place,
+            is_often_unused=is_wide and own is not None,  # as of a part of a concatenation
+            is_often_whole=is_wide and bool(self.uncached),  # masks halve a stream's rate
+            is_uncached=access in self.uncached,
+        )
 
     def prefetch(
         self, access: Load | Store, point: Point, ahead: int = 0, is_soon: bool = True
