@@ -1,5 +1,7 @@
 """Matrix products against NumPy, on operands whose products are exact."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from conftest import THOROUGH
@@ -55,6 +57,18 @@ def test_the_last_columns_and_rows_take_smaller_blocks(where, depth, columns):
     bias = small_integers(2, columns)
     got = lg.maximum(lg.asarray(a, device=open_device(where)) @ b + bias, 0)
     assert_same(got, np.maximum(a @ b + bias, 0))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_gpu_takes_taller_tiles_to_have_one_on_each_processor(order):
+    usual = open_device("fragments")
+    target = replace(usual.target, tiles=replace(usual.target.tiles, tasks=4), processors=4)
+    device = type(usual)("four", usual.device, target)
+    a, b = small_integers(0, (90, 150)), small_integers(1, (150, 60))
+    left = lg.asarray(a, device=device) if order == "C" else lg.asarray(a.T, device=device).T
+    product = left @ b
+    assert "48 at a time" in lg.plan(product).kernels[-1].program
+    check(product, a, b)
 
 
 def test_a_matrix_times_its_own_transpose_is_mirrored():

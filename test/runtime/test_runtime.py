@@ -88,6 +88,23 @@ def test_a_long_replay_gives_the_same_bits_launched_or_persistent(device):
     np.testing.assert_allclose(results[0], wanted, atol=1e-5)
 
 
+def test_a_long_replay_blames_only_the_result_whose_index_was_out_of_range(device):
+    """On some GPUs it is persistent from the third call."""
+    successors = lg.asarray([1, 2, 0])
+
+    @lg.jit
+    def follow(a, b):
+        for _ in range(6):
+            a, b = successors[a].contiguous(), successors[b].contiguous()
+        return a, b
+
+    results = [follow(lg.asarray([1]), lg.asarray([at])) for at in (0, 0, 0, 0, 5, 2)]
+    with pytest.raises(IndexError):
+        results[4][1].item()
+    assert [a.item() for a, _ in results] == [1] * 6
+    assert [results[call][1].item() for call in (3, 5)] == [0, 2]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux places mappings")
 def test_code_loads_in_a_fragmented_address_space():
     """The only free pages near the top are single ones, gigabytes apart."""
