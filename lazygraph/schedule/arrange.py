@@ -2,8 +2,9 @@
 
 Needs: a fusion. Leaves: a view of the buffer for each temporary that is not in C order.
 
-A product is computed and stored a vector of columns at a time. A convolution's columns are its
-channels, so between two convolutions the values stay channels-last, whatever shape they are given.
+A product is computed and stored a vector of columns at a time, and so is a sum down columns, which
+counts as one here. A convolution's columns are its channels, so between two convolutions the values
+stay channels-last, whatever shape they are given.
 """
 
 from __future__ import annotations
@@ -43,6 +44,9 @@ def _column_axis(graph: Graph, number: int, columns: dict[int, int]) -> int | No
     if node.op is Op.MATMUL:
         return len(node.shape) - 1
     source = next((source for source in node.src if source in columns), None)
+    if source is None and node.op is Op.REDUCE:
+        later = range(node.arg.axis + 1, len(node.shape))
+        return max((axis for axis in later if node.shape[axis] != 1), default=None)
     if source is None or node.op not in (*_KEEP_AXES, Op.VIEW):
         return None
     if node.op is not Op.VIEW:

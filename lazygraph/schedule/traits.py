@@ -35,7 +35,9 @@ def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> lis
         # A product that would be read too late takes a buffer itself, and spares its users one.
         inherited = (found[s] for s in inlined if s in stored or graph[s].op is not Op.MATMUL)
         expiry = min((s.expiry for s in inherited if s.expiry > epoch), default=math.inf)
-        cost = 0 if number in stored else _cost(node) + sum(s.cost for s in sources)
+        # The operands of an outer product are far smaller than it is, and can take buffers instead.
+        paid = () if _is_outer(graph, node) else sources
+        cost = 0 if number in stored else _cost(node) + sum(s.cost for s in paid)
         level = max((s.level for s in sources), default=0) + (node.op in (Op.MATMUL, Op.CALL))
         is_map = node.op in (Op.MATH, Op.VIEW) and all(s.maps_products for s in sources)
         maps_products = is_map or node.op is Op.MATMUL or not sources
@@ -47,6 +49,11 @@ def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> lis
         expiry = replaced.get(number, expiry)
         found.append(Traits(epoch, expiry, cost, level, maps_products, maps_totals))
     return found
+
+
+def _is_outer(graph: Graph, node: Node) -> bool:
+    operands = (graph[source] for source in node.src)
+    return node.op is Op.MATH and all(x.op is Op.VIEW and x.arg.is_broadcast for x in operands)
 
 
 def _cost(node: Node) -> float:

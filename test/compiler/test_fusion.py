@@ -9,7 +9,7 @@ import lazygraph as lg
 from lazygraph import lang
 from lazygraph.llm import bench, loading
 from lazygraph.llm.config import Config
-from lazygraph.nn.functional import causal_conv1d, rms_norm, sigmoid, silu, softmax
+from lazygraph.nn.functional import causal_conv1d, conv2d, rms_norm, sigmoid, silu, softmax
 from lazygraph.runtime.cache import Recent
 from lazygraph.schedule import inline
 from lazygraph.tensor.core import evaluate
@@ -202,3 +202,23 @@ def test_a_mean_of_losses_reads_each_row_in_one_kernel(device):
 def test_a_count_that_is_longer_than_its_axis_is_still_checked():
     with pytest.raises(IndexError):
         lg.ones((3, 4)).realize()[lg.arange(4), lg.arange(4)].numpy()
+
+
+def test_an_outer_product_is_never_stored_however_many_parts_of_it_are_read():
+    host = draw((40, 64), (9, 64))
+
+    def shifted_sum(xp, x, taps):
+        outer = xp.exp(x)[:, None] * taps
+        return sum(outer[tap : tap + 32, tap] for tap in range(9))
+
+    got = shifted_sum(lg, *map(lg.asarray, host))
+    assert lg.plan(got).peak_bytes < 3 * host[0].nbytes
+    np.testing.assert_allclose(got, shifted_sum(np, *host), 1e-4, 1e-4)
+
+
+def test_what_derives_from_a_sum_down_columns_lies_as_that_does():
+    """A depthwise convolution is such a sum, and its gradient reads its result beside its input."""
+    x, filters = (lg.asarray(x, device="cpu") for x in draw((2, 64, 16, 16), (64, 1, 3, 3)))
+    gradient = lg.grad(lambda w: (conv2d(x, w, padding=1, groups=64) ** 2).sum())(filters)
+    sums = [kernel for kernel in lg.plan(gradient).kernels if "sum" in kernel.name]
+    assert sums and not any("masked.gather" in kernel.source for kernel in sums)
