@@ -86,15 +86,18 @@ def test_a_late_fault_reaches_what_depends_on_it_and_nothing_else():
         spoilt.item()
 
 
+@pytest.mark.parametrize("device", ["opencl"], indirect=True)
 def test_faults_that_nobody_asks_about_are_neither_lost_nor_passed_on(monkeypatch):
     """Error words are used again, and the log of runs is cut short."""
     monkeypatch.setattr(faults, "_MOST_LOGGED", 8)
     monkeypatch.setattr(error_words, "_LEAST_WORDS", 0)
-    monkeypatch.setattr(lg.get_device(), "_sent", np.empty(0), raising=False)  # for a new table
-    follow, good, bad = follower(), lg.asarray([1]), lg.asarray([4])
-    results = [follow(good if n % 7 else bad) for n in range(100)]
+    usual = open_opencl()
+    fresh = type(usual)("few words", usual.device)
+    successors, good, bad = (lg.asarray(x, device=fresh) for x in ([1, 2, 0], [1], [4]))
+    follow = jit(lambda at: successors[at])
+    results = [follow(good if n % 7 else bad) for n in range(1, 100)]
     assert len(faults.log) <= 8
-    for n, result in enumerate(results):
+    for n, result in enumerate(results, 1):
         with nullcontext() if n % 7 else pytest.raises(IndexError):
             assert result.item() == 2
 
