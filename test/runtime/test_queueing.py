@@ -90,7 +90,7 @@ def test_a_late_fault_reaches_what_depends_on_it_and_nothing_else():
 def test_faults_that_nobody_asks_about_are_neither_lost_nor_passed_on(monkeypatch):
     """Error words are used again, and the log of runs is cut short."""
     monkeypatch.setattr(faults, "_MOST_LOGGED", 8)
-    monkeypatch.setattr(error_words, "_LEAST_WORDS", 0)
+    monkeypatch.setattr(error_words, "_LEAST_WORDS", 1)
     usual = open_opencl()
     fresh = type(usual)("few words", usual.device)
     successors, good, bad = (lg.asarray(x, device=fresh) for x in ([1, 2, 0], [1], [4]))
