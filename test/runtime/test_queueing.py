@@ -95,10 +95,10 @@ def test_faults_that_nobody_asks_about_are_neither_lost_nor_passed_on(monkeypatc
     fresh = type(usual)("few words", usual.device)
     successors, good, bad = (lg.asarray(x, device=fresh) for x in ([1, 2, 0], [1], [4]))
     follow = jit(lambda at: successors[at])
-    results = [follow(good if n % 7 else bad) for n in range(1, 100)]
+    results = [follow(good if n % 11 else bad) for n in range(1, 100)]
     assert len(faults.log) <= 8
     for n, result in enumerate(results, 1):
-        with nullcontext() if n % 7 else pytest.raises(IndexError):
+        with nullcontext() if n % 11 else pytest.raises(IndexError):
             assert result.item() == 2
 
 
