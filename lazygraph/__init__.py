@@ -174,7 +174,7 @@ from .tensor.sorting import argsort, sort, top_k
 from .tensor.statistics import allclose, array_equal, average, bincount, isclose, median
 from .transforms import checkpoint, grad, value_and_grad, vmap
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __array_api_version__ = "2025.12"
 newaxis = None
 # NumPy's other spellings

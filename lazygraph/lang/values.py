@@ -243,7 +243,9 @@ def apply(op: Math, *operands: Any) -> Tile:
         if op in (Math.LT, Math.LE):
             return holds(indices[1] - indices[0] - (op is Math.LT), axes)
         if op in _INDEX_ARITHMETIC and _is_in_domain(op, indices):
-            return Index(_INDEX_ARITHMETIC[op](*indices), axes)
+            index = _INDEX_ARITHMETIC[op](*indices)
+            if max(map(abs, integers.bounds(index))) < 2**63:  # the algebra knows of no wrapping
+                return Index(index, axes)
     if any(isinstance(operand, Index | Symbol | Expr) for operand in operands):
         # A position adapts to floats, but must not wrap round in a narrow integer.
         narrow = any(kind in dtypes.INTEGERS - {dtypes.uint64} for kind in kinds)

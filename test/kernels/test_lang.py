@@ -662,6 +662,21 @@ def test_a_pure_kernel_is_traced_once_for_each_kind_of_call():
     assert len(traced) == 11
 
 
+def test_arithmetic_on_positions_wraps_as_int64_does(device):
+    def hashes(i):
+        mixed = (i ^ 5) * 6364136223846793005
+        return mixed % 1000, mixed // 7, (mixed < 0) * 1, (i * 2**57 + 2**62) % 3
+
+    @lg.kernel
+    def fill(out):
+        i = lang.tile(out.shape[1], 32)
+        for row, value in enumerate(hashes(i)):
+            out[row, i] = value
+
+    fill(out := lg.empty((4, 60), lg.int64))
+    assert out.tolist() == np.stack(hashes(np.arange(60))).tolist()
+
+
 def test_purity_is_not_promised_for_other_kernels_of_the_same_function():
     def fill(out):
         out[0] = values[-1]
