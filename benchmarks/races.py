@@ -1,4 +1,4 @@
-"""Run each operator of `nn` once at awkward sizes, for Oclgrind to watch.
+"""Run each operator of `nn`, and a sort, once at awkward sizes, for Oclgrind to watch.
 
 oclgrind --data-races --local-mem-size 231424 python benchmarks/races.py [portable | hopper]
 """
@@ -71,6 +71,7 @@ OPERATORS = {
     "delta rule by channel": lambda: delta_rule(DIM),
     "frame-wise delta rule": frame_rule,
     "causal convolution": convolution,
+    "sort": lambda: lg.sort(draw(2500)),
 }
 for name, operator in OPERATORS.items():
     assert np.isfinite(operator().numpy()).all(), name
