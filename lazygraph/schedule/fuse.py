@@ -22,7 +22,7 @@ from ..ir.scalar import Math
 from ..ir.uop import Op
 from ..ir.view import View, capacity, unravel
 from .graph import Graph, Node, Role, replacements
-from .traits import FREE, find_traits
+from .traits import FREE, find_traits, is_outer
 from .uses import Use, domain_of, folded, sources
 
 MAX_ROW = 1 << 15  # the longest reduction, or row around one, that a single task takes on
@@ -61,6 +61,7 @@ class _Demand:
     uses: dict[tuple[int, Use], frozenset[Atom]] = field(default_factory=dict)
     depth: int = 0  # the most nodes between it and a kernel's root
     is_operand: bool = False  # of a product or a gather, which may read an element many times
+    is_factor: bool = False  # of an outer product, whose cost leaves its own out
     sampled: set[tuple[int, Use]] = field(default_factory=set)  # uses by a gather that takes few
 
 
@@ -133,6 +134,7 @@ class _Fuser:
         """A node is computed where it is used, so its sources are wanted there too."""
         graph, node = self.graph, self.graph[number]
         own = {folded(graph, number).variable} if node.op in _FOLDS else set()
+        has_factors = is_outer(graph, node) or (demand.is_factor and node.op in FREE)
         for (kernel, use), loops in demand.uses.items():
             for at, (source, inner) in enumerate(sources(self.graph, number, use)):
                 wanted = self.demands[source]
@@ -146,6 +148,7 @@ class _Fuser:
                     wanted.sampled.add((kernel, inner))
                 else:
                     wanted.sampled.discard((kernel, inner))
+                wanted.is_factor |= has_factors
                 wanted.is_operand |= (
                     demand.is_operand or node.op is Op.MATMUL or (is_table and not takes_few)
                 )
@@ -161,6 +164,8 @@ class _Fuser:
             return True
         if demand.is_operand or (demand.sampled and node.op is not Op.MATH):
             return self._is_read_in_place(number, demand)
+        if demand.is_factor and len(demand.uses) > _MAX_COPIES:
+            return False  # or the copies would multiply along a chain of such products
         # Choosing between parts costs little, and each part then decides for itself.
         is_choice = node.op is Op.CONCAT and len(demand.uses) <= _MAX_COPIES
         return traits.cost <= _CHEAP or is_choice or self._inlines_costly(number, demand)

@@ -36,7 +36,7 @@ def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> lis
         inherited = (found[s] for s in inlined if s in stored or graph[s].op is not Op.MATMUL)
         expiry = min((s.expiry for s in inherited if s.expiry > epoch), default=math.inf)
         # The operands of an outer product are far smaller than it is, and can take buffers instead.
-        paid = () if _is_outer(graph, node) else sources
+        paid = () if is_outer(graph, node) else sources
         cost = 0 if number in stored else _cost(node) + sum(s.cost for s in paid)
         level = max((s.level for s in sources), default=0) + (node.op in (Op.MATMUL, Op.CALL))
         is_map = node.op in (Op.MATH, Op.VIEW) and all(s.maps_products for s in sources)
@@ -51,7 +51,7 @@ def find_traits(graph: Graph, stored: set[int], replaced: dict[int, int]) -> lis
     return found
 
 
-def _is_outer(graph: Graph, node: Node) -> bool:
+def is_outer(graph: Graph, node: Node) -> bool:
     operands = (graph[source] for source in node.src)
     return node.op is Op.MATH and all(x.op is Op.VIEW and x.arg.is_broadcast for x in operands)
 

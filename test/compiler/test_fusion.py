@@ -222,3 +222,18 @@ def test_what_derives_from_a_sum_down_columns_lies_as_that_does():
     gradient = lg.grad(lambda w: (conv2d(x, w, padding=1, groups=64) ** 2).sum())(filters)
     sums = [kernel for kernel in lg.plan(gradient).kernels if "sum" in kernel.name]
     assert sums and not any("masked.gather" in kernel.source for kernel in sums)
+
+
+def test_kernels_stay_small_along_a_chain_of_outer_products():
+    """Each step reads the one before at several places, so inlining them all is exponential."""
+
+    def chain(xp, x):
+        for _ in range(9):
+            outer = x[:, None] * x[None, :]
+            x = xp.diagonal(outer) + outer[3]
+        return x
+
+    host = np.arange(64)
+    got = chain(lg, lg.asarray(host))
+    assert max(kernel.program.count("\n") for kernel in lg.plan(got).kernels) < 200
+    np.testing.assert_array_equal(got, chain(np, host))
