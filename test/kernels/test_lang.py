@@ -664,8 +664,9 @@ def test_a_pure_kernel_is_traced_once_for_each_kind_of_call():
 
 def test_arithmetic_on_positions_wraps_as_int64_does(device):
     def hashes(i):
-        mixed = (i ^ 5) * 6364136223846793005
-        return mixed % 1000, mixed // 7, (mixed < 0) * 1, (i * 2**57 + 2**62) % 3
+        mixed, wide = (i ^ 5) * 6364136223846793005, i * 2**57
+        wrapped = mixed % 1000, mixed // 7, (mixed < 0) * 1, (wide + 2**62) % 3
+        return *wrapped, (-wide <= wide) * 1, (i < 1 - 2**63) * 1  # only a difference would wrap
 
     @lg.kernel
     def fill(out):
@@ -673,7 +674,7 @@ def test_arithmetic_on_positions_wraps_as_int64_does(device):
         for row, value in enumerate(hashes(i)):
             out[row, i] = value
 
-    fill(out := lg.empty((4, 60), lg.int64))
+    fill(out := lg.empty((6, 60), lg.int64))
     assert out.tolist() == np.stack(hashes(np.arange(60))).tolist()
 
 
