@@ -666,7 +666,7 @@ def test_arithmetic_on_positions_wraps_as_int64_does(device):
     def hashes(i):
         mixed, wide = (i ^ 5) * 6364136223846793005, i * 2**57
         wrapped = mixed % 1000, mixed // 7, (mixed < 0) * 1, (wide + 2**62) % 3
-        return *wrapped, (-wide <= wide) * 1, (i < 1 - 2**63) * 1  # only a difference would wrap
+        return *wrapped, (wide < 2**61 - wide) * 1, (wide < -(2**62) - 1) * 1  # differences wrap
 
     @lg.kernel
     def fill(out):
