@@ -35,11 +35,12 @@ class _Format(NamedTuple):
     expm1_terms: int
     log_terms: int
     wave_terms: int
+    atan_terms: int
 
 
 _FORMATS = {
-    float32: _Format(int32, 23, 127, 7, 8, 5, 11),
-    float64: _Format(int64, 52, 1023, 13, 14, 11, 18),
+    float32: _Format(int32, 23, 127, 7, 8, 5, 11, 10),
+    float64: _Format(int64, 52, 1023, 13, 14, 11, 18, 23),
 }
 
 
@@ -241,19 +242,25 @@ def cos(x: Register) -> Register:
 
 
 @cache
-def _atan_series() -> list[float]:
-    """`(atan(x) - x) / x ** 3` for x from 0 to 1, as a polynomial in x * x."""
-    return _fitted(lambda t: (math.atan(t**0.5) - t**0.5) / t**1.5, 8, 0, 1)
+def _atan_series(terms: int) -> list[float]:
+    """`(atan(x) - x) / x ** 3` for x from 0 to 1, as a polynomial in x * x.
+
+    No fit is good enough for float64, so this sums the known series of Chebyshev's polynomials.
+    """
+    ratio = Fraction(math.isqrt(2 << 200), 1 << 100) - 1  # sqrt(2) - 1
+    series = np.array([Fraction(0)] * (2 * terms))
+    series[1::2] = [(-1) ** (n // 2) * 2 * ratio**n / n for n in range(1, 2 * terms, 2)]
+    return list(map(float, np.polynomial.chebyshev.cheb2poly(series)[3::2]))
 
 
 def atan2(y: Register, x: Register) -> Register:
-    up, across = y.call(Math.ABS), x.call(Math.ABS)
-    is_steep = up > across
+    up, across, kind = y.call(Math.ABS), x.call(Math.ABS), _FORMATS[x.dtype]
+    is_steep, series = up > across, _atan_series(kind.atan_terms)
     ratio = is_steep.select(across, up) / is_steep.select(up, across)
     ratio = (up == across).select((up == 0).select(up, 1.0), ratio)
-    angle = (ratio * ratio * ratio).fma(_polynomial(ratio * ratio, _atan_series()), ratio)
+    angle = (ratio * ratio * ratio).fma(_polynomial(ratio * ratio, series), ratio)
     angle = is_steep.select(math.pi / 2 - angle, angle)
-    return copy_sign((x.view(int32) < 0).select(math.pi - angle, angle), y)
+    return copy_sign((x.view(kind.word) < 0).select(math.pi - angle, angle), y)
 
 
 def fmod(a: Register, b: Register) -> Register:
@@ -264,9 +271,9 @@ def fmod(a: Register, b: Register) -> Register:
     return _unless(is_hard & (b != 0), rest, Math.MOD, a, b)
 
 
-_OF_BOTH = (exp, exp2, expm1, tanh, log, log2, log1p, sin, cos)
+_OF_BOTH = (exp, exp2, expm1, tanh, log, log2, log1p, sin, cos, atan2)
 FUNCTIONS: dict[tuple[Math, DType], Callable[..., Register]] = {
     **{(Math(function.__name__), float64): function for function in _OF_BOTH},
-    **{(Math(f.__name__), float32): f for f in (*_OF_BOTH, log10, erf, atan2, pow)},
+    **{(Math(f.__name__), float32): f for f in (*_OF_BOTH, log10, erf, pow)},
     (Math.MOD, float32): fmod,
 }

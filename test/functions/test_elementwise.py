@@ -135,6 +135,14 @@ def test_real_functions_of_two_operands(device, dtype):
     assert_same(lg.signbit(a), np.signbit(a))
 
 
+@pytest.mark.parametrize("where", ["cpu", "baseline"])
+@pytest.mark.parametrize("dtype", [lg.float32, lg.float64], ids=str)
+def test_atan2_is_good_to_two_places_on_the_cpu(where, dtype):
+    y, x = np.random.default_rng(0).standard_normal((2, 20_000)).astype(dtype)
+    got = lg.atan2(lg.asarray(y, device=open_device(where)), x)
+    assert_same(got, np.array([*map(math.atan2, y, x)], dtype), ulps=2)
+
+
 def test_logarithms_of_exact_powers_are_exact_on_the_cpu():
     powers = np.arange(-149, 128, dtype=np.float32)
     assert_same(lg.log2(lg.asarray(2**powers, device="cpu")), powers)
