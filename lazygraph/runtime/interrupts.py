@@ -7,30 +7,47 @@ import _thread
 import sys
 import threading
 import time
+from contextlib import ExitStack
 from typing import Any
 
 
-class Uninterrupted:
-    """Holds back Ctrl-C until the block ends."""
+# Their handlers usually raise: for Ctrl-C, a time limit, or a request to stop.
+_SIGNALS = _signal.SIGINT, _signal.SIGALRM, _signal.SIGTERM
 
-    __slots__ = ("_handler", "_held")
+
+class Uninterrupted:
+    """Holds back those signals until the block ends."""
+
+    __slots__ = ("_handlers", "_held")
 
     def __enter__(self) -> None:
-        self._held: tuple[Any, ...] = ()
-        self._handler: Any = _signal.getsignal(_signal.SIGINT)
-        if callable(self._handler) and threading.get_ident() == threading.main_thread().ident:
-            _signal.signal(_signal.SIGINT, self._hold)
-        else:
-            self._handler = None
+        self._handlers: dict[int, Any] = {}
+        self._held: dict[int, Any] = {}  # the frame that each came in
+        if threading.get_ident() != threading.main_thread().ident:
+            return
+        try:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._hold)
+        except BaseException:  # from one that was not held yet
+            self.__exit__()
+            raise
 
-    def _hold(self, *arguments: Any) -> None:
-        self._held = arguments
+    def _hold(self, number: int, frame: Any) -> None:
+        self._held[number] = frame
 
     def __exit__(self, *error: object) -> None:
-        if self._handler:
-            _signal.signal(_signal.SIGINT, self._handler)
-            if self._held:
-                self._handler(*self._held)
+        try:
+            for number, handler in self._handlers.items():
+                _signal.signal(number, handler)
+        except BaseException:  # from one that was let go already
+            self.__exit__()
+            raise
+        if self._held:
+            with ExitStack() as due:  # which runs them all, whichever raise
+                for number, frame in self._held.items():
+                    due.callback(self._handlers[number], number, frame)
 
 
 def _after_finalizer(unraisable: Any, otherwise: Any = sys.unraisablehook) -> None:

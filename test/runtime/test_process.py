@@ -145,6 +145,7 @@ def test_other_signals_may_raise_or_read_while_a_replay_runs():
     code = """
 import random, signal, sys, lazygraph as lg
 sys.unraisablehook = lambda _: None  # Python drops what a handler raises inside a finalizer
+lg.runtime.interrupts._SIGNALS = ()  # so that the alarm stands for any that is not held back
 x, spreads = lg.zeros(1 << 16, lg.int32).realize(), set()
 
 @lg.jit(wait=False)
@@ -171,6 +172,40 @@ for turn in range(3000):
 print(*spreads)
 """
     assert python(code, LAZYGRAPH_THREADS="2", LAZYGRAPH_DEVICE="cpu") == ["0.0"]
+
+
+def test_a_time_limit_anywhere_tears_no_allocation_and_leaves_the_handlers_in_place():
+    code = """
+import itertools, signal, sys, numpy as np, lazygraph as lg
+sys.unraisablehook = lambda _: None  # Python drops what a handler raises inside a finalizer
+
+def expire(*_):
+    raise TimeoutError
+
+signal.signal(signal.SIGALRM, expire)
+kept = []
+for place in itertools.count():
+    events = itertools.count()
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and next(events) == place:
+            signal.raise_signal(signal.SIGALRM)
+    kept = [*kept[-4::2], *(lg.asarray(np.full(place + n + 1, n)) for n in range(4))]
+    try:
+        sys.setprofile(interrupt)
+        lg.asarray(np.full(9000 + place, -1))
+        sys.setprofile(None)
+        if next(events) <= place:
+            break
+    except TimeoutError:
+        sys.setprofile(None)
+    assert all((x.numpy() >= 0).all() for x in kept)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGALRM) is expire
+del kept
+lg.asarray(np.zeros(1))
+print(place > 50, sum(slab.free.used for slab in lg.get_device().slabs) < 1 << 20)
+"""
+    assert python(code, LAZYGRAPH_DEVICE="cpu") == ["True", "True"]
 
 
 def test_ctrl_c_anywhere_in_a_jitted_loop_comes_once_and_tears_nothing(device):
