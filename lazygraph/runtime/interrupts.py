@@ -10,7 +10,6 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-
 # Their handlers usually raise: for Ctrl-C, a time limit, or a request to stop.
 _SIGNALS = _signal.SIGINT, _signal.SIGALRM, _signal.SIGTERM
 
