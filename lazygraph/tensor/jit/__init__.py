@@ -7,7 +7,7 @@ import functools
 import types
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ...errors import TraceError
@@ -61,6 +61,7 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_active or not settings.replay:
+            leaves: Sequence[Any]
             structure, leaves = flatten(args, kwargs)
             if (tensors := uploaded(leaves)) is not leaves:
                 args, kwargs = unflatten(structure, tensors)

@@ -40,8 +40,8 @@ def unflatten(structure: Hashable, leaves: Sequence[Any]) -> tuple[tuple[Any, ..
     return tree if isinstance(tree, tuple) else (tuple(tree), {})
 
 
-def uploaded(leaves: list[Any]) -> list[Any]:
-    """The same list or, if there are NumPy arrays in it, one with tensors in their place."""
+def uploaded(leaves: Sequence[Any]) -> Sequence[Any]:
+    """The same leaves or, if there are NumPy arrays among them, a list with tensors instead."""
     for leaf in leaves:
         if isinstance(leaf, np.ndarray):
             device = next((x.device for x in leaves if isinstance(x, Tensor)), None)
@@ -50,7 +50,7 @@ def uploaded(leaves: list[Any]) -> list[Any]:
     return leaves
 
 
-def check_unwritten(leaves: list[Any], tensors: list[Any]) -> None:
+def check_unwritten(leaves: Sequence[Any], tensors: Sequence[Any]) -> None:
     """After a call. A write to an array's upload would be lost, where NumPy would keep it."""
     for leaf, tensor in zip(leaves, tensors):
         if leaf is not tensor and tensor._storage.use().version:
@@ -95,38 +95,48 @@ class _Offset(Variable):
 
 
 class Arguments:
-    __slots__ = ("key", "leaves", "outlines", "storages", "structure", "tensors", "variables")
+    """Every replay makes one, so its outlines are plain tuples, which take half as long."""
+
+    __slots__ = ("key", "leaves", "storages", "tensors", "variables")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not kwargs and _OWN_LEAVES.issuperset(map(type, args)):  # the usual call needs no walk
-            self.structure: Hashable = (list, None, (trees.LEAF,) * len(args))
-            self.leaves = self.tensors = [*args]
-        else:
-            self.structure, self.leaves = flatten(args, kwargs)
+        structure: Hashable = None  # if the arguments are all leaves, as they usually are
+        self.leaves: Sequence[Any] = args
+        self.tensors: Sequence[Any] = args
+        if kwargs or not _OWN_LEAVES.issuperset(map(type, args)):
+            if kwargs or not all(map(is_leaf, args)):
+                structure, self.leaves = flatten(args, kwargs)
             self.tensors = uploaded(self.leaves)
         self.storages: list[Storage] = []
         self.variables = rename = Renamer()
         numbers: dict[Storage, int] = {}
-        outlines: list[Outline | Int] = []
+        outlines: list[Any] = []
         sizes: list[int] = []
         for leaf in self.tensors:
-            if isinstance(leaf, Symbol):
+            if type(leaf) is Symbol:
                 outlines.append(rename(leaf.expr))
                 continue
             storage, view = leaf._storage.use(), leaf._view
             state = storage.state
             whole, nbytes = _extent(state.shape, state.dtype)
-            if (number := numbers.setdefault(storage, len(numbers))) == len(sizes):
+            if storage not in numbers:
+                numbers[storage] = len(sizes)
                 self.storages.append(storage)
                 sizes.append(nbytes)
-            if view != whole:
+            if view is not whole and view != whole:
                 if leaf._packing is None:
                     view = _movable(view, nbytes, leaf.dtype, leaf.device, len(rename))
                 view = view.map(rename)
-            fields = (number, view, leaf.dtype, leaf.device, leaf._packing)
-            outlines.append(tuple.__new__(Outline, fields))  # in half the constructor's time
-        self.outlines = tuple(outlines)
-        self.key = (self.structure, self.outlines, tuple(sizes), settings.device)
+            outlines.append((numbers[storage], view, leaf.dtype, leaf.device, leaf._packing))
+        self.key = (structure, tuple(outlines), tuple(sizes), settings.device)
+
+    @property
+    def structure(self) -> Hashable:
+        return self.key[0] or flatten(tuple(self.leaves), {})[0]
+
+    @property
+    def outlines(self) -> list[Outline | Int]:
+        return [Outline(*x) if isinstance(x, tuple) else x for x in self.key[1]]
 
     def integers(self) -> list[Int]:
         """What each variable is to the caller."""
