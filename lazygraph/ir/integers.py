@@ -153,6 +153,11 @@ def bounds(value: Int) -> tuple[int, int]:
     return least(value), greatest(value)
 
 
+def fits_int64(value: Int) -> bool:
+    """What does not may wrap in a machine, and this algebra knows of no wrapping."""
+    return max(map(abs, bounds(value))) < 2**63
+
+
 def terms(value: Int) -> Mapping[Atom, int]:
     return {} if isinstance(value, int) else value.terms
 

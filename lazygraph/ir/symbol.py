@@ -84,7 +84,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], swap: bool = False) -> Any:
         if function in (operator.floordiv, operator.mod) and integers.least(right) < 1:
             raise ValueError(f"a divisor of a run-time integer must be positive, got {right}")
         result = function(left, right)
-        if not isinstance(result, int) and max(map(abs, integers.bounds(result))) >= 2**63:
+        if not isinstance(result, int) and not integers.fits_int64(result):
             raise ValueError(f"{result} could be past the limit of ±2**63; narrow its variables")
         return wrap(result)
 

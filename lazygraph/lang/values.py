@@ -235,11 +235,6 @@ def _is_in_domain(op: Math, indices: list[Int]) -> bool:
     return op not in (Math.FLOORDIV, Math.MOD) or integers.least(indices[1]) >= 1
 
 
-def _fits_int64(index: Int) -> bool:
-    """The integer algebra knows of no wrapping."""
-    return max(map(abs, integers.bounds(index))) < 2**63
-
-
 def apply(op: Math, *operands: Any) -> Tile:
     kinds = [kind_of(operand) for operand in operands]
     if all(kind is int for kind in kinds):
@@ -247,11 +242,11 @@ def apply(op: Math, *operands: Any) -> Tile:
         axes = union(map(axes_in, operands))
         if op in (Math.LT, Math.LE):
             margin = indices[1] - indices[0] - (op is Math.LT)
-            if _fits_int64(margin):
+            if integers.fits_int64(margin):
                 return holds(margin, axes)
         if op in _INDEX_ARITHMETIC and _is_in_domain(op, indices):
             index = _INDEX_ARITHMETIC[op](*indices)
-            if _fits_int64(index):
+            if integers.fits_int64(index):
                 return Index(index, axes)
     if any(isinstance(operand, Index | Symbol | Expr) for operand in operands):
         # A position adapts to floats, but must not wrap round in a narrow integer.
