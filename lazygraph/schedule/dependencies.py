@@ -25,7 +25,7 @@ def add_edge(edges: Edges, first: int, second: int, kind: str) -> None:
 
 
 def as_digraph(edges: Edges) -> nx.DiGraph[int]:
-    """For searching and showing. No pass needs it, and networkx is slow to import."""
+    """For searching and showing. Most schedules need neither, and networkx is slow to import."""
     import networkx as nx
 
     graph: nx.DiGraph[int] = nx.empty_graph(len(edges), nx.DiGraph)

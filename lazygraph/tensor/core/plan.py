@@ -160,9 +160,10 @@ class Plan:
         if sorted(order) != list(range(count := len(schedule.steps))):
             raise ValueError(f"run: the order must list each of the {count} kernels once")
         when = {kernel: at for at, kernel in enumerate(order)}
-        for first, second in as_digraph(schedule.edges).edges:
-            if when[first] > when[second]:
-                raise ValueError(f"run: kernel {first} must come before kernel {second}")
+        for second, awaited in enumerate(schedule.edges):
+            for first in awaited:
+                if when[first] > when[second]:
+                    raise ValueError(f"run: kernel {first} must come before kernel {second}")
         return order
 
     def _is_stale(self) -> bool:
