@@ -1,4 +1,4 @@
-"""Ctrl-C gives one KeyboardInterrupt, and never in the middle of a run or of its bookkeeping."""
+"""Keep Ctrl-C and its like out of runs and their bookkeeping, and lose no KeyboardInterrupt."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SIGNALS = _signal.SIGINT, _signal.SIGALRM, _signal.SIGTERM
 
 
 class Uninterrupted:
-    """Holds back those signals until the block ends."""
+    """Holds back `_SIGNALS` until the block ends."""
 
     __slots__ = ("_handlers", "_held")
 

@@ -56,14 +56,12 @@ def _kind(operand: Any) -> DType | type:
 
 def _setting(op: Math, operands: Sequence[Any]) -> tuple[Shape, Device]:
     """The result's shape and device. Mostly the tensors agree on both, which is quick to see."""
-    found = None
+    found = set()
     for x in operands:
         if isinstance(x, Tensor):
-            if found and found != (x._view.shape, x.device):
-                break
-            found = x._view.shape, x.device
-    else:
-        return found or ((), get_device())
+            found.add((x._view.shape, x.device))
+    if len(found) == 1:
+        return found.pop()
     device = common_device(op.value, operands)
     given = (x._view.shape for x in operands if isinstance(x, Tensor))
     return shapes.broadcast(op.value, *given), device
@@ -199,6 +197,7 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
 
 
 def _retyped(op: Math, x: Tensor, dtype: DType) -> Tensor:
+    """With this call, a cast is as far from the user's line as `UOp` takes all math to be."""
     return _record(op, [x], (x.dtype,), dtype)
 
 

@@ -77,7 +77,7 @@ def runs(numbers: np.ndarray, length: int) -> np.ndarray:
 
 def mapped(path: Path, offset: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A mapping of its own, so that its pages leave the process as soon as it is dropped."""
-    with reading(path):
+    with reading(path):  # given a Path, NumPy would resolve it again for every weight
         return np.asarray(np.memmap(str(path), dtype, "c", offset, shape))
 
 
